@@ -1,0 +1,72 @@
+"""What a patch is, and the small tools that patches are made with."""
+
+import functools
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Callable, Iterator, TypeVar
+
+Change = Callable[[ModuleType], None]
+_Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change made when one of the host's `modules` is imported, if its feature test says so."""
+
+    name: str
+    reason: str
+    modules: tuple[str, ...]
+    change: Change
+    needed: Callable[[], bool]
+    before_import: bool
+
+
+PATCHES: list[Patch] = []
+
+
+def patch(
+    *modules: str, reason: str, needed: Callable[[], bool] = lambda: True, before: bool = False
+) -> Callable[[Change], Change]:
+    """List a function as a patch. It receives the module, still empty if `before` is set."""
+
+    def add(change: Change) -> Change:
+        PATCHES.append(Patch(change.__name__, reason, modules, change, needed, before))
+        return change
+
+    return add
+
+
+def around(owner: Any, name: str) -> Callable[[_Wrapper], _Wrapper]:
+    """Replace a function or method with `wrapper(original, *args, **kwargs)`, once.
+
+    The signature is kept, because AllenNLP reads its config schema from signatures.
+    """
+
+    def replace(wrapper: _Wrapper) -> _Wrapper:
+        current = vars(owner).get(name) or getattr(owner, name)
+        original = current.__func__ if isinstance(current, classmethod) else current
+        marks = getattr(original, "_compat_wrappers", ())
+        if wrapper.__qualname__ in marks:
+            return wrapper
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        vars(replacement)["_compat_wrappers"] = (*marks, wrapper.__qualname__)
+        is_class_method = isinstance(current, classmethod)
+        setattr(owner, name, classmethod(replacement) if is_class_method else replacement)
+        return wrapper
+
+    return replace
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -1,0 +1,10 @@
+"""The patches, grouped by the library that changed. None imports a library until it is due."""
+
+from allennlp_compat.patches import (  # noqa: F401
+    host,
+    optional_packages,
+    stored_weights,
+    torch_changes,
+    transformers_models,
+    transformers_tokenizers,
+)

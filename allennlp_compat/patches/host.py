@@ -1,0 +1,68 @@
+"""Faults of the host itself that lose data, hide errors, or block a plugin's commands."""
+
+import argparse
+import os
+import sys
+import tarfile
+from types import ModuleType
+from typing import Any
+
+from allennlp_compat.patch import around, patch, replaced
+
+
+def _check_members(archive_path: Any) -> None:
+    def is_inside(path: str) -> bool:
+        return not os.path.isabs(path) and ".." not in path.replace("\\", "/").split("/")
+
+    with tarfile.open(archive_path, "r:gz") as archive:
+        for member in archive:
+            is_link = member.issym() or member.islnk()
+            if not is_inside(member.name) or (is_link and not is_inside(member.linkname)):
+                problem = "points outside the archive's folder"
+            elif member.isdev():
+                problem = "is a device or a pipe"
+            else:
+                continue
+            raise ValueError(
+                f"Refusing to unpack {archive_path}: its member {member.name!r} {problem}."
+            )
+
+
+@patch(
+    "allennlp.models.archival",
+    reason="an archive member such as ../x would be written outside the archive's folder",
+)
+def confined_archive_members(module: ModuleType) -> None:
+    @around(module, "extracted_archive")
+    def extracted_archive(original: Any, resolved_archive_file: Any, cleanup: bool = True) -> Any:
+        _check_members(resolved_archive_file)
+        return original(resolved_archive_file, cleanup)
+
+
+@patch(
+    "allennlp.data.data_loaders.multiprocess_data_loader",
+    reason="Python no longer lets a lock made for fork be passed to a spawned worker",
+    needed=lambda: sys.version_info >= (3, 11),
+)
+def loader_lock_context(module: ModuleType) -> None:
+    for name in ("_start_instance_workers", "_start_batch_workers"):
+
+        @around(module.MultiProcessDataLoader, name)
+        def start_workers(original: Any, loader: Any, queue: Any, ctx: Any) -> Any:
+            with replaced(module, "mp", ctx):
+                return original(loader, queue, ctx)
+
+
+@patch(
+    "allennlp.commands",
+    reason="--include-package is read too late for a package to add a subcommand",
+)
+def included_subcommands(module: ModuleType) -> None:
+    @around(module, "parse_args")
+    def parse_args(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if sys.argv[1:2] and sys.argv[1] not in module.Subcommand.list_available():
+            early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            early.add_argument("--include-package", action="append", default=[])
+            for package in early.parse_known_args()[0].include_package:
+                module.import_module_and_submodules(package)
+        return original(*args, **kwargs)

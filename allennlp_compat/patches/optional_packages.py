@@ -1,0 +1,99 @@
+"""Lets the host start without packages that only some of its features use."""
+
+import builtins
+import importlib
+from types import ModuleType, SimpleNamespace
+from typing import Any, Callable, Optional, Sequence
+
+from allennlp_compat.patch import patch
+
+INSTALL_COMMANDS = {
+    "torchvision": "pip install torchvision",
+    "fairscale": "pip install fairscale",
+    "wandb": "pip install wandb",
+}
+
+
+class _Absent(type):
+    """A class that can be named, subclassed and looked into, but not called."""
+
+    _message: str
+
+    def __getattr__(cls, name: str) -> "_Absent":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _absent(name, cls._message)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise ImportError(cls._message)
+
+
+def _absent(name: str, message: str) -> _Absent:
+    return _Absent(name, (), {"_message": message})
+
+
+def _on_failed_import(
+    module: ModuleType, fallback: Callable[[str, Sequence[str], Exception], Optional[Any]]
+) -> None:
+    # The module gets its own `__import__`, so no stand-in enters sys.modules, where other
+    # libraries would take it for the real package.
+    def tolerant_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        try:
+            found = builtins.__import__(name, globals, locals, fromlist, level)
+            for member in fromlist or ():
+                if member != "*" and not hasattr(found, member):
+                    raise ImportError(f"cannot import name {member!r} from {name!r}")
+            return found
+        except (ImportError, RuntimeError) as error:  # torchvision built for another torch
+            stand_in = fallback(name, fromlist or (), error)
+            if stand_in is None:
+                raise
+            return stand_in
+
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": tolerant_import}
+
+
+@patch(
+    "allennlp.data.image_loader",
+    "allennlp.modules.vision.grid_embedder",
+    "allennlp.modules.vision.region_detector",
+    "allennlp.nn.checkpoint.fairscale_checkpoint_wrapper",
+    "allennlp.nn.parallel.fairscale_fsdp_accelerator",
+    "allennlp.training.callbacks.wandb",
+    reason="torchvision and fairscale are imported at start-up, though few runs use them or wandb",
+    before=True,
+)
+def optional_imports(module: ModuleType) -> None:
+    def stand_in(name: str, members: Sequence[str], error: Exception) -> Optional[Any]:
+        package = name.partition(".")[0]
+        if package not in INSTALL_COMMANDS:
+            return None
+        return _absent(
+            package,
+            f"This AllenNLP feature needs {package}, which could not be imported ({error}). "
+            f"Install it with: {INSTALL_COMMANDS[package]}",
+        )
+
+    _on_failed_import(module, stand_in)
+
+
+@patch(
+    "allennlp.common.push_to_hf",
+    reason="huggingface_hub removed HfFolder and Repository, which the host imports at start-up",
+    needed=lambda: not hasattr(importlib.import_module("huggingface_hub"), "Repository"),
+    before=True,
+)
+def removed_hub_classes(module: ModuleType) -> None:
+    message = (
+        "`allennlp push-to-hf` needs classes that huggingface_hub has removed. "
+        "Upload with: hf upload <repository> <serialization_dir>"
+    )
+
+    def stand_in(name: str, members: Sequence[str], error: Exception) -> Optional[Any]:
+        if name != "huggingface_hub":
+            return None
+        return SimpleNamespace(**{member: _absent(member, message) for member in members})
+
+    _on_failed_import(module, stand_in)

@@ -1,0 +1,101 @@
+"""Changes in torch since 1.12."""
+
+import inspect
+import warnings
+from types import ModuleType
+from typing import Any, Iterable
+
+from allennlp_compat.patch import around, patch, replaced
+
+
+def _zero_grad_drops_gradients() -> bool:
+    import torch
+
+    parameters = inspect.signature(torch.optim.Optimizer.zero_grad).parameters
+    return bool(parameters["set_to_none"].default)
+
+
+@patch(
+    "allennlp.training.optimizers",
+    reason="zero_grad now drops gradients, so momentum and decay skip weights a batch leaves out",
+    needed=_zero_grad_drops_gradients,
+)
+def zero_grad_keeps_gradients(module: ModuleType) -> None:
+    def zero_grad(self: Any, set_to_none: bool = False) -> None:
+        super(module.Optimizer, self).zero_grad(set_to_none)
+
+    module.Optimizer.zero_grad = zero_grad
+
+
+def _plateau_refuses_verbose() -> bool:
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+    return "verbose" not in inspect.signature(ReduceLROnPlateau).parameters
+
+
+@patch(
+    "allennlp.training.learning_rate_schedulers.pytorch_lr_schedulers",
+    reason="ReduceLROnPlateau no longer takes `verbose`",
+    needed=_plateau_refuses_verbose,
+)
+def plateau_without_verbose(module: ModuleType) -> None:
+    schedulers = module.torch.optim.lr_scheduler
+
+    @around(module.ReduceOnPlateauLearningRateScheduler, "__init__")
+    def __init__(original: Any, *args: Any, **kwargs: Any) -> None:
+        plateau = schedulers.ReduceLROnPlateau
+        with replaced(schedulers, "ReduceLROnPlateau", lambda verbose, **rest: plateau(**rest)):
+            original(*args, **kwargs)
+
+
+def _clipping_refuses_sparse() -> bool:
+    import torch
+
+    weight = torch.nn.Parameter(torch.ones(2, 1))
+    weight.grad = torch.ones(2, 1).to_sparse()
+    try:
+        torch.nn.utils.clip_grad_norm_([weight], 1.0)
+    except (NotImplementedError, RuntimeError):
+        return True
+    return False
+
+
+@patch(
+    "allennlp.training.util",
+    "allennlp.training.gradient_descent_trainer",
+    "allennlp.nn.parallel.ddp_accelerator",
+    reason="clip_grad_norm_ no longer takes sparse gradients",
+    needed=_clipping_refuses_sparse,
+)
+def sparse_gradient_clipping(module: ModuleType) -> None:
+    @around(module, "clip_grad_norm_")
+    def clip(original: Any, parameters: Iterable[Any], max_norm: float) -> Any:
+        import torch
+
+        parameters = [p for p in parameters if p.grad is not None]
+        if not any(p.grad.is_sparse for p in parameters):
+            return original(parameters, max_norm)
+        for parameter in parameters:
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        values = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters]
+        norm = torch.stack([value.norm() for value in values]).norm()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for value in values:
+            value.mul_(factor)
+        return norm
+
+
+def _amp_names_are_deprecated() -> bool:
+    import torch
+
+    return hasattr(torch.amp, "GradScaler")
+
+
+@patch(
+    "allennlp.training.gradient_descent_trainer",
+    reason="torch.cuda.amp still works, but warns about its name in every run",
+    needed=_amp_names_are_deprecated,
+)
+def quiet_amp_names(module: ModuleType) -> None:
+    warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\.", FutureWarning, r"allennlp\.")

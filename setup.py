@@ -1,0 +1,72 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+START_UP_FILE = "allennlp_compat.pth"
+
+# AllenNLP's own pins no longer resolve, so it is installed with --no-deps and what it needs is
+# listed here, with lower bounds that the 2022 libraries satisfy too.
+HOST_REQUIREMENTS = [
+    "base58>=2.1.1",
+    "cached-path>=1.1.3",
+    "dill>=0.3.4",
+    "filelock>=3.3",
+    "h5py>=3.6.0",
+    "huggingface-hub>=0.0.16",
+    "jsonnet>=0.10.0; sys_platform != 'win32'",
+    "lmdb>=1.2.1",
+    "more-itertools>=8.12.0",
+    "nltk>=3.6.5",
+    "numpy>=1.21.4",
+    "protobuf>=3.12.0",
+    "requests>=2.28",
+    "sacremoses",
+    "scikit-learn>=1.0.1",
+    "scipy>=1.7.3",
+    "sentencepiece>=0.1.96",
+    "spacy>=2.1.0",
+    "tensorboardX>=1.2",
+    "termcolor>=1.1.0",
+    "torch>=1.10.0",
+    "tqdm>=4.62",
+    "transformers>=4.1",
+]
+
+
+class BuildWithStartUpFile(build_py):
+    """Puts the .pth file at the root of the wheel, where the installer records and removes it."""
+
+    def run(self) -> None:
+        super().run()
+        if getattr(self, "editable_mode", False):
+            # An editable wheel leaves build_lib out; install_lib is that wheel's root.
+            root = self.get_finalized_command("install").install_lib
+        else:
+            root = self.build_lib
+        self.mkpath(root)
+        self.copy_file(START_UP_FILE, str(Path(root, START_UP_FILE)))
+
+
+setup(
+    name="allennlp_finetune",
+    version="0.1.0",
+    description="Fine-tune Hugging Face transformers with AllenNLP, on today's libraries.",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.9",
+    packages=find_packages(include=["allennlp_finetune*", "allennlp_compat*"]),
+    package_data={"allennlp_finetune": ["py.typed"], "allennlp_compat": ["py.typed"]},
+    install_requires=HOST_REQUIREMENTS,
+    extras_require={
+        "classic": ["allennlp==2.10.1", "numpy<2"],
+        "lora": ["peft>=0.17"],
+        "parquet": ["pyarrow>=12"],
+        "report": ["matplotlib>=3.6"],
+        "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "lint": ["mypy", "ruff"],
+        "bench": ["accelerate", "datasets", "trl"],
+    },
+    cmdclass={"build_py": BuildWithStartUpFile},
+)
