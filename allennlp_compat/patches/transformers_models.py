@@ -32,10 +32,13 @@ def _build_as_before(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not _host_is_building.get():
         return original(*args, **kwargs)
     import torch
+    import transformers
 
     if kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
-        source = inspect.unwrap(original).__code__.co_consts
-        kwargs["dtype" if "dtype" in source else "torch_dtype"] = torch.float32
+        is_renamed = hasattr(transformers.PretrainedConfig(), "dtype")
+        kwargs["dtype" if is_renamed else "torch_dtype"] = torch.float32
+    # The newer kernel returns no attention weights, whatever `output_attentions` says.
+    kwargs.setdefault("attn_implementation", "eager")
     # The model's own constructor may build submodels, which must follow the outer choice.
     token = _host_is_building.set(False)
     try:
@@ -54,8 +57,8 @@ def _build_as_before(original: Any, *args: Any, **kwargs: Any) -> Any:
     "allennlp.common.from_params",
     "allennlp.common.cached_transformers",
     "allennlp.modules.token_embedders.pretrained_transformer_embedder",
-    reason="transformers now keeps half precision, skips reinit_modules, and starts new tokens "
-    "from the mean embedding, all in silence",
+    reason="transformers now keeps half precision, skips reinit_modules, returns no attention "
+    "weights, and starts new tokens from the mean embedding",
     needed=_defaults_have_changed,
 )
 def old_model_defaults(module: ModuleType) -> None:

@@ -1,0 +1,41 @@
+"""Fine-tune Hugging Face transformers with AllenNLP. Importing this registers every component."""
+
+import importlib.util
+import os
+
+import allennlp_compat
+
+if importlib.util.find_spec("allennlp") is None:
+    raise ImportError(
+        "allennlp_finetune needs AllenNLP. Install it with: pip install --no-deps allennlp==2.10.1"
+    )
+if os.environ.get("ALLENNLP_COMPAT") != "0":
+    allennlp_compat.install()  # for a checkout that is on the path but not installed
+
+from allennlp_finetune.commands import export_transformer, plan, report  # noqa: F401
+from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.data.splitting import SplitReader
+from allennlp_finetune.modeling.head import LanguageModelHead
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.predictor import TransformerLanguageModelPredictor
+from allennlp_finetune.training import host_hooks  # noqa: F401
+from allennlp_finetune.training.export import ExportTransformer
+from allennlp_finetune.training.optimizer import TransformerOptimizer
+from allennlp_finetune.training.recorder import RunRecorder
+from allennlp_finetune.training.scheduler import CosineAnnealing
+from allennlp_finetune.training.trainer import FinetuneTrainer
+from allennlp_finetune.training.unfreeze import GradualUnfreeze
+
+__all__ = [
+    "CosineAnnealing",
+    "ExportTransformer",
+    "FinetuneTrainer",
+    "GradualUnfreeze",
+    "LanguageModelHead",
+    "RunRecorder",
+    "SplitReader",
+    "TransformerLanguageModel",
+    "TransformerLanguageModelPredictor",
+    "TransformerLanguageModelReader",
+    "TransformerOptimizer",
+]

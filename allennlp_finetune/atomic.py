@@ -1,0 +1,73 @@
+"""Writes that leave either the old file or the new one, whenever the process dies."""
+
+import errno
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator, Union
+
+_SUFFIX = ".partial"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear what killed writers left in a folder that no other process writes to."""
+    for path in folder.glob(f".*{_SUFFIX}"):
+        remove(path)
+
+
+def _flush(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with open(file, "rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+def _means_no_room(error: BaseException) -> bool:
+    """torch and safetensors report a full disk in errors of their own, or bury it as a context."""
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return True
+    if any(os.strerror(code) in str(error) for code in _NO_ROOM):
+        return True
+    return error.__context__ is not None and _means_no_room(error.__context__)
+
+
+@contextmanager
+def staged(target: Union[str, Path]) -> Iterator[Path]:
+    """A free path beside `target`, which is removed afterwards. One writer at a time."""
+    target = Path(target)
+    partial = target.with_name(f".{target.name}{_SUFFIX}")
+    remove(partial)
+    try:
+        yield partial
+    except Exception as error:
+        if _means_no_room(error):
+            raise OSError(
+                errno.ENOSPC,
+                f"The disk is full: could not write {target}. What was saved before is intact. "
+                "Free some space, then go on with --recover.",
+            ) from error
+        raise
+    finally:
+        remove(partial)
+
+
+def publish(partial: Path, target: Path) -> None:
+    _flush(partial)
+    os.replace(partial, target)
+
+
+@contextmanager
+def atomically(target: Union[str, Path]) -> Iterator[Path]:
+    """A path to write a file, or a new folder, to. It becomes `target` if the block succeeds."""
+    with staged(target) as partial:
+        yield partial
+        publish(partial, Path(target))

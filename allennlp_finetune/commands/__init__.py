@@ -1,0 +1,1 @@
+"""Subcommands of `allennlp`: parse, call, print."""

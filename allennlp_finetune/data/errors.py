@@ -1,0 +1,28 @@
+"""The error for data that cannot be read, and the limits that it enforces."""
+
+from typing import Optional
+
+from allennlp.common.checks import ConfigurationError
+
+MAX_RECORD_CHARACTERS = 32_000_000
+MAX_NESTING = 100
+
+
+class DataError(ConfigurationError):
+    """Names the file and the line, the cause and the fix."""
+
+
+def data_error(file: object, line: Optional[int], problem: str) -> DataError:
+    place = f"{file}" if line is None else f"{file}, line {line}"
+    return DataError(f"{place}: {problem}")
+
+
+def too_large(file: object, line: int, advice: str) -> DataError:
+    return data_error(
+        file, line, f"this record has more than {MAX_RECORD_CHARACTERS:,} characters. {advice}"
+    )
+
+
+def excerpt(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,142 @@
+"""Text to token ids. Text that spells a special token stays text, unless it is to be parsed."""
+
+import hashlib
+import json
+import re
+from typing import Any, Iterable, Iterator, Optional, Sequence
+
+import numpy as np
+import tokenizers
+
+Span = tuple[int, int]
+
+# Long texts go to the tokenizer in pieces of about this size, for its threads and for memory.
+PIECE_CHARACTERS = 2**14
+_CUT_CONTEXT = 96
+_CUT_CANDIDATES = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\W)\w|(?<=\w)\W"))
+_CUT_ATTEMPTS = 4
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any, parse_special_tokens: bool) -> None:
+        self._description = json.loads(tokenizer.backend_tokenizer.to_str())
+        # The post-processor would add special tokens and trim the spaces off offsets.
+        self._description.update(post_processor=None, truncation=None, padding=None)
+        added = self._description["added_tokens"]
+        named = set(tokenizer.all_special_tokens)
+        for token in added:
+            token["special"] = token["special"] or token["content"] in named
+        self.special_ids = {token["content"]: token["id"] for token in added if token["special"]}
+        by_length = sorted(self.special_ids, key=len, reverse=True)
+        self.special_pattern = re.compile("|".join(map(re.escape, by_length)) or r"(?!)")
+        self.parses_special_tokens = parse_special_tokens
+        self._unknown_id = tokenizer.unk_token_id
+        self._backends: dict[bool, tuple[Any, dict[int, int]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backends": {}}  # pickling would lose `encode_special_tokens`
+
+    def fingerprint(self) -> str:
+        described = [self._description, self.parses_special_tokens, tokenizers.__version__]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def _backend(self, parses: bool) -> tuple[Any, dict[int, int]]:
+        """A tokenizer, and the corrections that its ids need."""
+        if parses not in self._backends:
+            description = self._description
+            has_switch = hasattr(tokenizers.Tokenizer, "encode_special_tokens")
+            if not parses and not has_switch:
+                ordinary = [token for token in description["added_tokens"] if not token["special"]]
+                description = {**description, "added_tokens": ordinary}
+            backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+            if has_switch:
+                backend.encode_special_tokens = not parses
+            # Taking tokens out renumbers the added tokens that follow them.
+            ids = {backend.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
+            self._backends[parses] = backend, {new: old for new, old in ids.items() if new != old}
+        return self._backends[parses]
+
+    def _run(self, texts: Sequence[str], parses: bool, with_offsets: bool) -> list[Any]:
+        backend, _ = self._backend(parses)
+        fast = None if with_offsets else getattr(backend, "encode_batch_fast", None)
+        return (fast or backend.encode_batch)(list(texts), add_special_tokens=False)
+
+    def _ids(self, encoding: Any, parses: bool) -> list[int]:
+        corrections = self._backend(parses)[1]
+        return [corrections.get(i, i) for i in encoding.ids] if corrections else encoding.ids
+
+    def _spelled_out(self, ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
+        """Some vocabularies hold their special tokens as ordinary pieces too; spell those out."""
+        backend, _ = self._backend(False)
+        names = {i: name for name, i in self.special_ids.items() if i != self._unknown_id}
+        result = []
+        for token, span in zip(ids, spans):
+            letters = [backend.token_to_id(letter) for letter in names.get(token, "")] or [token]
+            result += [(self._unknown_id if one is None else one, span) for one in letters]
+        return [token for token, _ in result], [span for _, span in result]
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        parses = self.parses_special_tokens
+        encoded = [self._ids(e, parses) for e in self._run(texts, parses, with_offsets=False)]
+        if not parses and self.special_pattern.search("\n".join(texts)):
+            encoded = [
+                self._spelled_out(ids, [(0, 0)] * len(ids))[0]
+                if self.special_pattern.search(text)
+                else ids
+                for text, ids in zip(texts, encoded)
+            ]
+        return encoded
+
+    def encode_with_offsets(
+        self, texts: Sequence[str], parses: Optional[bool] = None
+    ) -> list[tuple[list[int], list[Span]]]:
+        parses = self.parses_special_tokens if parses is None else parses
+        results = []
+        for text, encoding in zip(texts, self._run(texts, parses, with_offsets=True)):
+            result = self._ids(encoding, parses), encoding.offsets
+            is_suspect = not parses and self.special_pattern.search(text)
+            results.append(self._spelled_out(*result) if is_suspect else result)
+        return results
+
+    def _find_cut(self, text: str, start: int) -> Optional[Span]:
+        """Where, soon after `start`, a piece can end and the next begin with no token changed."""
+        encode = self._backend(self.parses_special_tokens)[0].encode
+        for pattern in _CUT_CANDIDATES:
+            matches = pattern.finditer(text, start, start + PIECE_CHARACTERS // 2)
+            for _, match in zip(range(_CUT_ATTEMPTS), matches):
+                cut = match.start()
+                before, after = (
+                    text[max(0, cut - _CUT_CONTEXT) : cut],
+                    text[cut : cut + _CUT_CONTEXT],
+                )
+                whole, left = encode(before + after).ids, encode(before).ids
+                # SentencePiece puts a space before each text, so the next piece may omit its own.
+                for skipped in range(1 + after.startswith(" ")):
+                    if whole == left + encode(after[skipped:]).ids:
+                        return cut, cut + skipped
+        return None
+
+    def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
+        """Cut a stream of text into pieces whose tokens, joined, are those of the whole."""
+        text, searched = "", 0
+        for block in blocks:
+            text += block
+            start = 0
+            while len(text) - searched > 2 * PIECE_CHARACTERS:
+                searched += PIECE_CHARACTERS
+                cut = self._find_cut(text, searched)
+                if cut is not None:
+                    yield text[start : cut[0]]
+                    searched = start = cut[1]
+            text, searched = text[start:], searched - start
+        yield text
+
+
+def overlaps(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
+    """Which tokens hold at least one character of a span."""
+    bounds = np.array(offsets, dtype=np.int64).reshape(-1, 2)
+    found = np.zeros(len(bounds), dtype=bool)
+    for start, stop in spans:
+        if stop > start:
+            found |= (bounds[:, 0] < stop) & (bounds[:, 1] > start)
+    return found

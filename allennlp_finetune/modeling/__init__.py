@@ -1,0 +1,1 @@
+"""The language model: loading, loss, speed-ups, export and prediction."""

@@ -1,0 +1,103 @@
+"""Continues prompts with transformers' own `generate`."""
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import torch
+
+from allennlp_finetune.registration import require
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    max_new_tokens: int
+    #: 0 is greedy.
+    temperature: float
+    top_k: Optional[int]
+    top_p: float
+    repetition_penalty: float
+    seed: Optional[int]
+
+    def __post_init__(self) -> None:
+        for key in ("max_new_tokens", "top_k"):
+            value = getattr(self, key)
+            is_valid = (type(value) is int and value >= 1) or (key, value) == ("top_k", None)
+            require(is_valid, key, value, "a whole number from 1")
+        for key in ("temperature", "top_p", "repetition_penalty"):
+            value = getattr(self, key)
+            require(type(value) in (int, float) and value >= 0, key, value, "a number from 0")
+        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        require(self.seed is None or type(self.seed) is int, "seed", self.seed, "a whole number")
+        if self.top_p < 1:
+            require(self.temperature > 0, "temperature", self.temperature, "above 0 with top_p")
+
+    def for_transformers(self) -> dict[str, Any]:
+        options = {"do_sample": False, "repetition_penalty": float(self.repetition_penalty)}
+        if self.temperature > 0:
+            options.update(do_sample=True, temperature=float(self.temperature))
+            options.update(top_k=self.top_k or 0, top_p=float(self.top_p))
+        return options
+
+
+def _stop_ids(model: Any) -> list[int]:
+    settings = getattr(model.transformer, "generation_config", None) or model.transformer.config
+    configured = settings.eos_token_id
+    ids = configured if isinstance(configured, list) else [configured]
+    return [i for i in dict.fromkeys([model.tokenizer.eos_token_id, *ids]) if i is not None]
+
+
+def generate(model: Any, prompts: list[list[int]], options: GenerationOptions) -> list[dict]:
+    if model.objective != "causal":
+        raise ValueError(
+            "A masked model cannot continue a prompt. Give it "
+            f'{{"text": "... {model.tokenizer.mask_token} ..."}} to fill in.'
+        )
+    width = max(map(len, prompts))
+    room = (model.position_limit or width + options.max_new_tokens) - width
+    is_independent = options.seed is None and options.repetition_penalty == 1
+    if len(prompts) > 1 and (room < options.max_new_tokens or not is_independent):
+        # In these cases a prompt's result would depend on its neighbours or its padding.
+        return [generate(model, [prompt], options)[0] for prompt in prompts]
+    if room < 1:
+        raise ValueError(
+            f"The prompt has {width} tokens, and the model takes {model.position_limit} with "
+            "the reply. Shorten the prompt."
+        )
+    stop_ids = _stop_ids(model)
+    pad_id = stop_ids[0] if stop_ids else 0
+    device = model.transformer.device
+    ids = torch.tensor([[pad_id] * (width - len(p)) + p for p in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices, enabled=options.seed is not None):
+        if options.seed is not None:
+            torch.manual_seed(options.seed)
+        sequences = model.transformer.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=min(room, options.max_new_tokens),
+            pad_token_id=pad_id,
+            eos_token_id=stop_ids[0] if len(stop_ids) == 1 else stop_ids or None,
+            **options.for_transformers(),
+        )
+    results = []
+    for prompt, new in zip(prompts, sequences[:, width:].tolist()):
+        end = next((index for index, token in enumerate(new) if token in stop_ids), None)
+        results.append(
+            {
+                "completion": _continuation(model.tokenizer, prompt, new[:end]),
+                "token_ids": new if end is None else new[: end + 1],
+                "finish_reason": "length" if end is None else "stop",
+            }
+        )
+    return results
+
+
+def _continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
+    """Decoded after the prompt, because some tokenizers drop the space that starts a text."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    before, whole = decode(prompt), decode(prompt + new)
+    return whole[len(before) :] if whole.startswith(before) else decode(new)

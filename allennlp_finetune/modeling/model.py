@@ -1,0 +1,225 @@
+"""The `transformer_lm` model."""
+
+import logging
+from contextvars import ContextVar
+from typing import Any, Dict, Optional
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.data import Vocabulary
+from allennlp.models import Model
+from allennlp.nn import InitializerApplicator
+from torch import Tensor
+
+from allennlp_finetune.modeling import loading
+from allennlp_finetune.modeling.head import check_smoothing
+from allennlp_finetune.modeling.lora import add_lora
+from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
+from allennlp_finetune.modeling.metrics import TokenMetrics
+from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
+from allennlp_finetune.modeling.probes import hidden_before_output, probe
+from allennlp_finetune.modeling.speedups import speed_up
+from allennlp_finetune.pretrained import (
+    TokenizerSource,
+    find_objective,
+    load_config,
+    position_limit,
+)
+from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
+from allennlp_finetune.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
+
+# Set while stored weights are being loaded. A recovered run has a snapshot too, but may have no
+# checkpoint yet, and must then start from the pretrained weights.
+_archive_folder: ContextVar[Optional[str]] = ContextVar("archive_folder", default=None)
+
+
+@register(Model, "transformer_lm")
+class TransformerLanguageModel(CheckedKeys, Model):
+    """A causal or masked Hugging Face language model, trained with label smoothing."""
+
+    default_predictor = "transformer_lm"
+
+    def __init__(
+        self,
+        vocab: Vocabulary,
+        model_name: str,
+        objective: Optional[str] = None,
+        label_smoothing: float = 0.0,
+        mask_probability: float = 0.15,
+        from_scratch: bool = False,
+        config_overrides: Any = None,
+        dtype: str = "float32",
+        gradient_checkpointing: bool = False,
+        lora: Any = None,
+        tokenizer_name: Optional[str] = None,
+        added_tokens: Any = None,
+        speedups: bool = True,
+        initializer: Optional[InitializerApplicator] = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(vocab, **kwargs)
+        check_smoothing(label_smoothing)
+        require(0 < mask_probability <= 1, "mask_probability", mask_probability, "in (0, 1]")
+        require_choice("dtype", dtype, loading.DTYPES)
+        self.label_smoothing = label_smoothing
+        self.speedups = speedups
+        #: Seeds the training masks. A trainer may set it for each step; else torch draws it.
+        self.mask_seed: Optional[int] = None
+        self._model_name = model_name
+        self._source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens)
+        self._build(objective, config_overrides, from_scratch, loading.DTYPES[dtype])
+        if initializer is not None:
+            initializer(self)
+        # Kept out of the module tree, so that parameter names are the same with and without it.
+        vars(self)["adapted"] = (
+            None if lora is None else add_lora(self.transformer, lora, self.objective)
+        )
+
+        if self.objective == "masked" and self.tokenizer.mask_token_id is None:
+            raise ConfigurationError(
+                f"The objective is 'masked', but the tokenizer of {self._source.name!r} has no "
+                "mask token. Use objective: 'causal', or a tokenizer that has one."
+            )
+        self._masker = Masker(self.tokenizer, mask_probability)
+        self.position_limit = position_limit(self.transformer.config)
+        sample = self._masker.ordinary_ids[-min(6, (self.position_limit or 6) // 2 * 2) :]
+        self.traits = probe(self.transformer, self.objective, sample.tolist())
+        if self.traits.unfusable_because:
+            logger.info(
+                f"The loss uses the full logits of {type(self.transformer).__name__}, which takes "
+                f"more memory, because {self.traits.unfusable_because}."
+            )
+        if gradient_checkpointing:
+            loading.enable_gradient_checkpointing(self.transformer)
+        self.train()  # from_pretrained leaves its part in evaluation mode
+        self._metrics = TokenMetrics()
+        self._is_sped_up = False
+        self._has_reported_unpacking = False
+
+    def _build(
+        self, objective: Optional[str], overrides: Any, from_scratch: bool, dtype: torch.dtype
+    ) -> None:
+        name, source = self._model_name, self._source
+        snapshot = Snapshot.find(_archive_folder.get(), source)
+        if snapshot is not None and snapshot.model_name == name:
+            self.tokenizer, self.objective = snapshot.tokenizer(), snapshot.objective
+            self._checkpoint_limit = snapshot.position_limit
+            self.transformer = loading.random_transformer(snapshot.config(), self.objective, dtype)
+            return
+        config = load_config(name, overrides)
+        self._checkpoint_limit = position_limit(load_config(name) if overrides else config)
+        self.tokenizer, self.objective = source.load(), find_objective(config, objective)
+        if from_scratch:
+            loading.fit_config_to_tokenizer(config, self.tokenizer, source.name != name)
+            self.transformer = loading.random_transformer(config, self.objective, dtype)
+            return
+        if source.name != name:
+            loading.check_same_vocabulary(name, source)
+        self.transformer = loading.pretrained_transformer(name, config, self.objective, dtype)
+        loading.embed_new_tokens(self.transformer, self.tokenizer, source)
+
+    @classmethod
+    def _load(cls, config: Any, serialization_dir: Any, *args: Any, **kwargs: Any) -> Model:
+        token = _archive_folder.set(serialization_dir)
+        try:
+            return super()._load(config, serialization_dir, *args, **kwargs).eval()
+        finally:
+            _archive_folder.reset(token)
+
+    def write_snapshot(self, serialization_dir: Any) -> None:
+        folder = Snapshot.folder_in(serialization_dir)
+        snapshot = Snapshot(folder, self._model_name, self.objective, self._checkpoint_limit)
+        snapshot.write(self._source, self.transformer.config, self.tokenizer)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Optional[Tensor] = None,
+        target_mask: Optional[Tensor] = None,
+        position_ids: Optional[Tensor] = None,
+    ) -> Dict[str, Tensor]:
+        """The mean `loss`, and `num_tokens`, the count of targets that it is the mean of.
+
+        The arguments are those of `Rows`. By default every token is real, and a target.
+        """
+        if self.speedups and not self._is_sped_up:
+            speed_up(self.transformer)
+            self._is_sped_up = True
+        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        targets = real if target_mask is None else target_mask
+        inputs, labels = self.prepare(Rows(input_ids, real.bool(), targets.bool(), position_ids))
+        if self.speedups and self.traits.unfusable_because is None:
+            sums = self._fused_sums(inputs, labels)
+        else:
+            sums = self._plain_sums(inputs, labels)
+        self._metrics(sums)
+        return {"loss": sums.loss / max(1, sums.scored), "num_tokens": torch.tensor(sums.scored)}
+
+    def prepare(self, rows: Rows) -> tuple[dict[str, Any], Tensor]:
+        """The transformer's arguments, and the label of each position."""
+        if rows.position_ids is not None and not self.traits.isolates_records:
+            if not self._has_reported_unpacking:
+                self._has_reported_unpacking = True
+                logger.warning(
+                    f"{type(self.transformer).__name__} cannot hide packed records from one "
+                    "another, so each gets a row of its own. Set the reader's 'packing' to false."
+                )
+            rows = unpack(rows)
+        self.check_length(rows.input_ids.size(1))
+        inputs = {"input_ids": rows.input_ids, **self.traits.forward_options}
+        if rows.position_ids is not None:
+            # With an attention mask, transformers would not look for the records' borders.
+            inputs["position_ids"] = rows.position_ids
+        else:
+            inputs["attention_mask"] = rows.attention_mask.long()
+        if self.objective == "causal":
+            return inputs, causal_labels(rows)
+        seed = self.mask_seed if self.training else 0
+        if seed is None:
+            seed = int(torch.randint(2**62, ()))
+        inputs["input_ids"], labels = self._masker(rows, seed)
+        return inputs, labels
+
+    def check_length(self, length: int) -> None:
+        if self.position_limit is not None and length > self.position_limit:
+            raise ConfigurationError(
+                f"Rows have up to {length} tokens, but the model takes {self.position_limit}. "
+                f"Set the reader's 'max_length' to {self.position_limit} or less."
+            )
+
+    def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
+        embedding = self.transformer.get_input_embeddings()
+        output = self.transformer.get_output_embeddings()
+        # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
+        is_tied = type(embedding) is torch.nn.Embedding and embedding.weight is output.weight
+        adds_rows = is_tied and labels.device.type == "cpu" and not embedding.sparse
+        if adds_rows:
+            embedding.sparse = True
+        try:
+            (hidden,) = hidden_before_output(self.transformer, inputs)
+        finally:
+            if adds_rows:
+                embedding.sparse = False
+        is_scored = labels != NO_TARGET
+        return sums_from_hidden(
+            hidden[is_scored], output.weight, output.bias, labels[is_scored], self.label_smoothing
+        )
+
+    def _plain_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
+        is_scored = labels != NO_TARGET
+        adds_extra = self.traits.has_extra_loss and self.training and bool(is_scored.any())
+        if adds_extra:
+            own_labels = labels.roll(1, dims=1) if self.objective == "causal" else labels
+            inputs = {**inputs, "labels": own_labels}
+        result = self.transformer(**inputs)
+        logits, targets = result.logits[is_scored], labels[is_scored]
+        sums = sums_from_logits(logits, targets, self.label_smoothing)
+        if adds_extra:
+            extra = result.loss - torch.nn.functional.cross_entropy(logits.float(), targets)
+            sums = sums._replace(loss=sums.loss + extra * sums.scored)
+        return sums
+
+    def get_metrics(self, reset: bool = False) -> Dict[str, float]:
+        return self._metrics.get_metric(reset)

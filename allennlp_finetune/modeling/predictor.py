@@ -1,0 +1,85 @@
+"""The `transformer_lm` predictor: generation, scoring and mask filling."""
+
+from typing import Any, List, Optional
+
+import torch
+from allennlp.common.util import JsonDict
+from allennlp.data import DatasetReader, Instance
+from allennlp.models import Model
+from allennlp.predictors import Predictor
+
+from allennlp_finetune.modeling.generation import GenerationOptions, generate
+from allennlp_finetune.modeling.scoring import fill_masks, score
+from allennlp_finetune.registration import register, suggestion
+
+
+@register(Predictor, "transformer_lm")
+class TransformerLanguageModelPredictor(Predictor):
+    """`{"prompt"}` or `{"messages"}` generates, `{"text"}` scores, and mask tokens are filled in.
+
+    The constructor's options are defaults, and each input may set them for itself.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        dataset_reader: DatasetReader,
+        frozen: bool = True,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: Optional[int] = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: Optional[int] = None,
+    ) -> None:
+        super().__init__(model, dataset_reader, frozen)
+        self._defaults = GenerationOptions(
+            max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed
+        )
+
+    def predict(self, text: Optional[str] = None, **inputs: Any) -> JsonDict:
+        return self.predict_json(inputs if text is None else {"text": text, **inputs})
+
+    def predict_json(self, inputs: JsonDict) -> JsonDict:
+        return self.predict_batch_json([inputs])[0]
+
+    def predict_batch_json(self, inputs: List[JsonDict]) -> List[JsonDict]:
+        results: dict[int, JsonDict] = {}
+        prompts: dict[GenerationOptions, dict[int, list[int]]] = {}
+        with torch.no_grad():
+            for index, request in enumerate(inputs):
+                options = self._options(request)
+                record = self._dataset_reader.request_fields(request)
+                if "text" in record:
+                    results[index] = self._read_text(record["text"], options)
+                elif "completion" in record:
+                    results[index] = score(self._model, self._dataset_reader.instances_of(record))
+                else:
+                    ids = self._dataset_reader.prompt_ids(record)
+                    prompts.setdefault(options, {})[index] = ids
+            for options, batch in prompts.items():
+                results.update(zip(batch, generate(self._model, list(batch.values()), options)))
+        return [results[index] for index in range(len(inputs))]
+
+    def predict_instance(self, instance: Instance) -> JsonDict:
+        with torch.no_grad():
+            return score(self._model, [instance])
+
+    def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
+        return [self.predict_instance(instance) for instance in instances]
+
+    def _options(self, request: Any) -> GenerationOptions:
+        if not isinstance(request, dict):
+            raise ValueError(f'An input must be an object such as {{"text": "..."}}: {request!r}')
+        known = vars(self._defaults)
+        # Other keys, such as an id, are left alone; one this close to an option is a slip.
+        for key in request.keys() - known.keys() - {"text", "prompt", "completion", "messages"}:
+            if len(key) > 4 and suggestion(key, known):
+                raise ValueError(f"The input has the key '{key}'.{suggestion(key, known)}")
+        return GenerationOptions(**{key: request.get(key, value) for key, value in known.items()})
+
+    def _read_text(self, text: str, options: GenerationOptions) -> JsonDict:
+        mask_token = self._model.tokenizer.mask_token if self._model.objective == "masked" else None
+        if mask_token is not None and mask_token in text:
+            return fill_masks(self._model, text, options.top_k or 5)
+        return score(self._model, self._dataset_reader.instances_of({"text": text}))

@@ -1,0 +1,1 @@
+"""Names and numbers: what trains, at which rate, and when. Nothing here imports AllenNLP."""

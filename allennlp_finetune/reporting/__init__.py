@@ -1,0 +1,1 @@
+"""Shows a plan before a run, and a report after it."""

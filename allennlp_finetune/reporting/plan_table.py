@@ -1,0 +1,79 @@
+"""A plan as text for the terminal."""
+
+import textwrap
+from typing import Any, Iterable
+
+_OPEN, _CLOSE = "«", "»"
+_ROW_CHARACTERS = 480
+
+
+def _span(values: Iterable[Any]) -> str:
+    texts = ["auto" if value is None else f"{value:.3g}" for value in values]
+    return " / ".join(dict.fromkeys(texts)) or "-"
+
+
+def _when(part: dict[str, Any]) -> str:
+    if not part["groups"]:
+        return "frozen" if part["weights"] else "-"
+    starts = {next(iter(group["joins"].items())) for group in part["groups"]}
+    words = {"epoch": "from epoch", "step": "after step", "plateau": "after plateau"}
+    return ", ".join(f"{words[unit]} {n}" if n else "from the start" for unit, n in sorted(starts))
+
+
+def _table(plan: dict[str, Any]) -> list[str]:
+    parts = plan["parts"]
+    rows = [["part", "weights", "trained", "rate", "decay", "trains", "ties"]]
+    for part in parts:
+        rows.append(
+            [
+                part["name"],
+                f"{part['weights']:,}",
+                f"{part['trained_weights']:,}",
+                _span(group["lr"] for group in part["groups"]),
+                _span(group["weight_decay"] for group in part["groups"]),
+                _when(part),
+                ", ".join(f"uses a weight of {owner}" for owner in part["tied_to"]),
+            ]
+        )
+    totals = [f"{sum(part[key] for part in parts):,}" for key in ("weights", "trained_weights")]
+    rows.append(["total", *totals, "", "", "", ""])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return [
+        "  ".join(
+            cell.rjust(width) if index in (1, 2) else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def _row(stretches: list[dict[str, Any]]) -> str:
+    text = "".join(f"{_OPEN}{s['text']}{_CLOSE}" if s["target"] else s["text"] for s in stretches)
+    # Data must not move the cursor or recolour the terminal.
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    if len(text) > _ROW_CHARACTERS:
+        text = f"{text[: _ROW_CHARACTERS // 2]} [...] {text[-_ROW_CHARACTERS // 2 :]}"
+    return textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ")
+
+
+def format_plan(plan: dict[str, Any]) -> str:
+    steps, memory = plan["steps"], dict(plan["memory_bytes"])
+    total = memory.pop("total")
+    shares = ", ".join(f"{name.replace('_', ' ')} {_bytes(size)}" for name, size in memory.items())
+    return "\n".join(
+        [
+            *_table(plan),
+            "",
+            f"Steps: {steps['total']:,} (epochs: {steps['epochs']}, steps an epoch: "
+            f"{steps['per_epoch']:,}, batches a step: {steps['batches_per_step']}, "
+            f"workers: {steps['workers']})",
+            f"Memory: about {_bytes(total)} a worker, beside the libraries ({shares})",
+            "",
+            f"Some rows of the data, with {_OPEN}targets{_CLOSE} marked:",
+            *map(_row, plan["rows"]),
+        ]
+    )

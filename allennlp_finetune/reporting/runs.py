@@ -1,0 +1,76 @@
+"""Reads what a run has left in its folder, while it may still be writing."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Sequence
+
+from allennlp_finetune.planning.record import RECORD_FILE, RECORD_FORMAT
+
+
+class RunError(ValueError):
+    pass
+
+
+@dataclass
+class Run:
+    name: str
+    config: str
+    is_finished: bool
+    #: The final metrics, or those of the latest epoch.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    #: The lines of the record, by kind. Without a record there are only "epoch" lines.
+    lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def of(self, kind: str) -> list[dict[str, Any]]:
+        return self.lines.get(kind, [])
+
+    @property
+    def has_record(self) -> bool:
+        return "run" in self.lines
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return {}  # not written yet, or being written
+
+
+def _read_record(path: Path) -> dict[str, list[dict[str, Any]]]:
+    lines: dict[str, list[dict[str, Any]]] = {}
+    # What follows the last newline is still being written.
+    for number, text in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            line = json.loads(text)
+            lines.setdefault(line["kind"], []).append(line)
+        except (ValueError, KeyError, TypeError):
+            raise RunError(f"{path}, line {number} is damaged. Delete that line.") from None
+        if line.get("format", RECORD_FORMAT) > RECORD_FORMAT:
+            raise RunError(f"{path} is in format {line['format']}. Upgrade allennlp_finetune.")
+    return lines
+
+
+def _load_run(folder: Path, name: str) -> Run:
+    if not (folder / "config.json").is_file():
+        raise RunError(
+            f"{folder} has no config.json. Give the folder that `allennlp train -s` wrote."
+        )
+    final = _read_json(folder / "metrics.json")
+    config = (folder / "config.json").read_text(encoding="utf-8", errors="replace")
+    lines = _read_record(folder / RECORD_FILE) if (folder / RECORD_FILE).is_file() else {}
+    if "run" not in lines:
+        epochs = filter(None, map(_read_json, folder.glob("metrics_epoch_*.json")))
+        ordered = sorted(epochs, key=lambda metrics: metrics["epoch"])
+        lines = {"epoch": [{"epoch": metrics["epoch"], "metrics": metrics} for metrics in ordered]}
+    latest = lines["epoch"][-1]["metrics"] if lines.get("epoch") else {}
+    return Run(name, config, bool(final), final or latest, lines)
+
+
+def load_runs(folders: Sequence[Path]) -> list[Run]:
+    """A run goes by its folder's name, or by its path where names repeat."""
+    names = [folder.resolve().name for folder in folders]
+    return [
+        _load_run(folder, name if names.count(name) == 1 else str(folder))
+        for folder, name in zip(folders, names)
+    ]

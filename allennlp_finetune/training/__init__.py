@@ -1,0 +1,1 @@
+"""Adapters between the plans and the AllenNLP trainer."""

@@ -1,0 +1,106 @@
+"""Writes the host's checkpoint files atomically, and recovers from the newest whole pair."""
+
+import logging
+import os
+import time
+import zipfile
+from pathlib import Path
+from typing import Any, Optional, Union
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.training import Checkpointer
+from allennlp.training.trainer import TrainerCheckpoint
+
+from allennlp_finetune.atomic import atomically
+from allennlp_finetune.training import workers
+
+logger = logging.getLogger(__name__)
+
+#: (epochs completed, steps completed in the next one)
+Point = tuple[int, int]
+
+
+def save_atomically(value: Any, path: Union[str, Path]) -> None:
+    # Through a Python file, so that a full disk surfaces as the OSError that it is.
+    with atomically(path) as partial, open(partial, "wb") as file:
+        torch.save(value, file)
+
+
+def _is_whole(path: str) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
+class AtomicCheckpointer(Checkpointer):
+    def __init__(self, settings: Checkpointer) -> None:
+        vars(self).update(vars(settings))
+        self._latest: Optional[Point] = None
+
+    def _paths(self, point: Point) -> tuple[str, str]:
+        return self._model_state_path(*point), self._training_state_path(*point)
+
+    def weights_at(self, point: Point) -> Optional[str]:
+        """The weights that this process saved or loaded last, if that was at `point`."""
+        path = self._model_state_path(*point)
+        return path if point == self._latest and os.path.exists(path) else None
+
+    def maybe_save_checkpoint(self, *args: Any, **kwargs: Any) -> bool:
+        super().maybe_save_checkpoint(*args, **kwargs)
+        # True would make the host delete best.th and then link a new one, in two steps.
+        return False
+
+    def _arrive_at(self, point: Point) -> None:
+        self._latest, self._last_save_time = point, time.time()
+        self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed = point
+
+    def save_checkpoint(self, trainer: Any) -> None:
+        point = (trainer._epochs_completed, trainer._batches_in_epoch_completed)
+        state = trainer.get_checkpoint_state()
+        if state is not None:
+            # Checkpoints are found by their weights, so those are written last.
+            save_atomically(state.trainer_state, self._training_state_path(*point))
+            save_atomically(state.model_state, self._model_state_path(*point))
+        workers.wait_for_all()  # no node drops an old checkpoint before all have the new one
+        self._arrive_at(point)
+        if state is not None:
+            self._prune(point)
+
+    def _prune(self, newest: Point) -> None:
+        count, age = self._keep_most_recent_by_count, self._keep_most_recent_by_age
+        if count is None and age is None:
+            return
+        # Later points are left from before a fallback, and must not crowd out the good ones.
+        points = sorted((p for p in self._find_all_checkpoints() if p <= newest), reverse=True)
+        for point in points[count or 0 :]:
+            if age is None or time.time() - os.path.getmtime(self._paths(point)[0]) > age:
+                for path in self._paths(point):
+                    Path(path).unlink(missing_ok=True)
+
+    def find_latest_checkpoint(self) -> Optional[tuple[str, str]]:
+        if self._latest is None:
+            return super().find_latest_checkpoint()
+        return self._paths(self._latest)
+
+    def load_checkpoint(self) -> Optional[TrainerCheckpoint]:
+        found = workers.gather(self._find_all_checkpoints())
+        candidates = sorted(set.union(*found), reverse=True)
+        for point in candidates:
+            if all(workers.gather(all(map(_is_whole, self._paths(point))))):
+                logger.info(f"Recovering from {self._model_state_path(*point)}.")
+                self._arrive_at(point)
+                return super().load_checkpoint()
+            logger.warning(
+                f"The checkpoint {self._model_state_path(*point)} is damaged or incomplete; "
+                "falling back to an older one."
+            )
+        # One node may have been stopped while the very first checkpoint was written.
+        if len(candidates) > 1 or all(found):
+            raise ConfigurationError(
+                f"No checkpoint in {self._serialization_dir} is whole. Restore one from a copy, "
+                "or delete the model_state and training_state files to start again."
+            )
+        return None

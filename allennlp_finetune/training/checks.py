@@ -1,0 +1,108 @@
+"""Refuses combinations of components that would each be right alone and wrong together."""
+
+import logging
+from typing import Any
+
+from allennlp.common.checks import ConfigurationError
+from allennlp.training.learning_rate_schedulers import (
+    CombinedLearningRateScheduler,
+    CosineWithRestarts,
+    NoamLR,
+    PolynomialDecay,
+    SlantedTriangular,
+)
+
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.registration import require, require_choice
+from allennlp_finetune.training.loaders import count_batches
+from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
+from allennlp_finetune.training.scheduler import CosineAnnealing
+from allennlp_finetune.training.unfreeze import GradualUnfreeze
+
+logger = logging.getLogger(__name__)
+
+
+def _check_slanted(scheduler: Any, has_planned_groups: bool, unfreezes: bool) -> None:
+    if scheduler.gradual_unfreezing and (has_planned_groups or unfreezes):
+        raise ConfigurationError(
+            "slanted_triangular has gradual_unfreezing: true, which takes each optimizer group for "
+            "a layer and overwrites what the 'transformer' optimizer and 'gradual_unfreeze' "
+            "freeze. Remove that key, and let the callback 'gradual_unfreeze' do it."
+        )
+    given = [group["initial_lr"] for group in scheduler.optimizer.param_groups]
+    if has_planned_groups and scheduler.base_values != given:
+        raise ConfigurationError(
+            "slanted_triangular has discriminative_fine_tuning: true, which takes each optimizer "
+            "group for a layer, and the groups of the 'transformer' optimizer are not. Remove "
+            "that key, and set the optimizer's 'layer_decay' to your 'decay_factor'."
+        )
+
+
+def _check_scheduler(trainer: Any, unfreezes: bool) -> None:
+    scheduler, plans = trainer._learning_rate_scheduler, group_plans(trainer.optimizer)
+    if isinstance(scheduler, CombinedLearningRateScheduler):
+        scheduler = scheduler.current_scheduler
+    if isinstance(scheduler, SlantedTriangular):
+        _check_slanted(scheduler, bool(plans), unfreezes)
+    rates = {group.options.get("lr") for plan in plans for group in plan.groups} - {None}
+    if isinstance(scheduler, NoamLR) and len(rates) > 1:
+        raise ConfigurationError(
+            "The scheduler 'noam' gives every group one rate, which would undo the optimizer's "
+            "rates by part. Use 'cosine_annealing' with 'warmup_steps', or give all parts one rate."
+        )
+    for kind, key in ((CosineWithRestarts, "eta_min"), (PolynomialDecay, "end_learning_rate")):
+        if isinstance(scheduler, kind) and rates and getattr(scheduler, key) > min(rates):
+            raise ConfigurationError(
+                f"The scheduler's '{key}' is {getattr(scheduler, key)}, above the lowest part's "
+                f"rate of {min(rates):.3g}, which would rise to it. Lower it, or use "
+                "'cosine_annealing', whose 'final_lr' keeps the ratios."
+            )
+    is_multi = inner_optimizers(trainer.optimizer) != [trainer.optimizer]
+    if is_multi and scheduler is not None and not isinstance(scheduler, CosineAnnealing):
+        logger.warning(
+            "AllenNLP's schedulers do not reach the optimizers inside 'multi', so their rates "
+            "stay constant. 'cosine_annealing' does reach them."
+        )
+
+
+def _check_reader(model: TransformerLanguageModel, reader: Any) -> None:
+    if not hasattr(reader, "count_instances"):
+        return
+    if reader.objective != model.objective:
+        raise ConfigurationError(
+            f"The reader's 'objective' is '{reader.objective}' and the model's is "
+            f"'{model.objective}'. Give both the same 'model_name' and 'objective'."
+        )
+    if reader.tokenizer.get_vocab() != model.tokenizer.get_vocab():
+        raise ConfigurationError(
+            f"The reader's tokenizer ({len(reader.tokenizer):,} tokens) is not the model's "
+            f"({len(model.tokenizer):,}). Give both the same 'model_name', 'tokenizer_name' and "
+            "'added_tokens'."
+        )
+    model.check_length(reader.max_length)
+
+
+def _check_language_model(trainer: Any, loaders: list[Any]) -> None:
+    for loader in loaders:
+        _check_reader(trainer.model, getattr(loader, "reader", None))
+    for sign, name in trainer._metric_tracker.tracked_metrics:
+        if type(trainer.model) is TransformerLanguageModel:
+            require_choice("validation_metric", name, ("loss", "perplexity", "nll", "accuracy"))
+        if name in ("perplexity", "nll"):
+            require(sign < 0, "validation_metric", f"+{name}", f"'-{name}', as lower is better")
+
+
+def check_run(trainer: Any) -> None:
+    unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
+    if unfreezers > 1:
+        raise ConfigurationError("'callbacks' has 'gradual_unfreeze' twice. Join the schedules.")
+    _check_scheduler(trainer, unfreezers > 0)
+    loaders = {"train": trainer.data_loader, "validation": trainer._validation_data_loader}
+    for name, loader in loaders.items():
+        if loader is not None and count_batches(loader) == 0:
+            raise ConfigurationError(
+                f"'{name}_data_path' gives no batch. Check that the file has data, and that "
+                "'drop_last' or 'max_instances' does not leave all of it out."
+            )
+    if isinstance(trainer.model, TransformerLanguageModel):
+        _check_language_model(trainer, list(loaders.values()))

@@ -1,0 +1,178 @@
+"""Reads the plan off a built trainer: the very optimizer and callbacks that would run."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
+from allennlp_finetune.planning.anatomy import Anatomy
+from allennlp_finetune.planning.structure import find_anatomy
+from allennlp_finetune.training.loaders import steps_per_epoch
+from allennlp_finetune.training.optimizer import inner_optimizers
+from allennlp_finetune.training.unfreeze import GradualUnfreeze
+
+FORMAT = 1
+_ROWS_SHOWN = 3
+_BATCHES_SAMPLED = 20
+
+
+def _parts(trainer: Any, anatomy: Anatomy) -> list[dict[str, Any]]:
+    optimizers = inner_optimizers(trainer.optimizer)
+    group_of = {w: group for o in optimizers for group in o.param_groups for w in group["params"]}
+    unfreeze = next((c for c in trainer._callbacks if isinstance(c, GradualUnfreeze)), None)
+    parameters = dict(trainer.model.named_parameters())
+    parts = []
+    for part in anatomy.parts:
+        groups: dict[str, dict[str, Any]] = {}
+        frozen = []
+        for name in part.parameters:
+            weight = parameters[name]
+            joins = {"epoch": 0} if unfreeze is None else unfreeze.start_of_parameter(name)
+            if joins is None or weight not in group_of or not weight.requires_grad:
+                frozen.append(name)
+                continue
+            held = group_of[weight]
+            # A scheduler has already put its first value in "lr".
+            rate = held.get("initial_lr", held.get("lr"))
+            settings = {"lr": rate, "weight_decay": held.get("weight_decay", 0.0), "joins": joins}
+            group = groups.setdefault(repr(settings), {**settings, "weights": 0, "parameters": []})
+            group["weights"] += anatomy.sizes[name]
+            group["parameters"].append(name)
+        parts.append(
+            {
+                "name": part.name,
+                "weights": anatomy.count(part.parameters),
+                "trained_weights": sum(group["weights"] for group in groups.values()),
+                "groups": list(groups.values()),
+                "frozen_parameters": frozen,
+                "tied_to": [owner for user, owner in anatomy.ties if user == part.name],
+            }
+        )
+    return parts
+
+
+def _state_per_weight(optimizer: Any) -> float:
+    """How many numbers the optimizer keeps for each weight, found by a step on a stand-in."""
+    stand_in = torch.nn.Parameter(torch.ones(64, 64))
+    stand_in.grad = torch.ones_like(stand_in)
+    twin = copy.copy(optimizer)
+    twin.param_groups = [{**optimizer.param_groups[0], "params": [stand_in]}]
+    twin.state = defaultdict(dict)
+    try:
+        twin.step()
+    except (KeyError, RuntimeError):  # it makes its state up front, or wants sparse gradients
+        return 2.0
+    state = twin.state[stand_in].values()
+    return sum(value.numel() for value in state if torch.is_tensor(value)) / stand_in.numel()
+
+
+def _activation_bytes(trainer: Any, batch: Any) -> int:
+    """What one forward pass keeps for the backward pass."""
+    weights = {weight.data_ptr() for weight in trainer.model.parameters()}
+    kept: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        owner = tensor if tensor._base is None else tensor._base
+        if not owner.is_sparse and owner.data_ptr() not in weights:
+            kept[owner.data_ptr()] = owner.numel() * owner.element_size()
+        return tensor.detach()
+
+    trainer.model.train()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        trainer.batch_outputs(batch, for_training=True)
+    return sum(kept.values())
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    return value.numel() if torch.is_tensor(value) else 0
+
+
+def _memory(trainer: Any, parts: list[dict[str, Any]], batch: Any) -> dict[str, int]:
+    trained = {name for part in parts for group in part["groups"] for name in group["parameters"]}
+    sizes = {}
+    for name, weight in trainer.model.named_parameters():
+        sizes[name] = weight.numel() * weight.element_size()
+        weight.requires_grad_(name in trained)  # as in the last stage, which needs the most
+    gradients = sum(sizes[name] for name in trained)
+    memory = {
+        "weights": sum(sizes.values()),
+        "gradients": gradients,
+        "optimizer": int(
+            gradients * max(map(_state_per_weight, inner_optimizers(trainer.optimizer)))
+        ),
+        "activations": _activation_bytes(trainer, batch),
+    }
+    if trainer._moving_average is not None:
+        memory["moving_average"] = 2 * gradients
+    return {**memory, "total": sum(memory.values())}
+
+
+def _marked_rows(model: TransformerLanguageModel, batch: dict[str, Any]) -> list[Any]:
+    """Each row as stretches of text that are targets, or are not."""
+    rows = Rows(**batch)
+    is_target = rows.target_mask
+    if model.objective == "masked":
+        is_target = model.prepare(rows)[1] != NO_TARGET
+    shown = []
+    for ids, real, targets in list(zip(rows.input_ids, rows.attention_mask, is_target))[
+        :_ROWS_SHOWN
+    ]:
+        ids, targets = ids[real].tolist(), targets[real].tolist()
+        ends = [i for i in range(1, len(ids)) if targets[i] != targets[i - 1]] + [len(ids)]
+        # Decoded from the row's start, so that each stretch keeps its spaces.
+        texts = [
+            model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).rstrip("\ufffd")
+            for end in [0, *ends]
+        ]
+        stretches = zip(texts, texts[1:], ends)
+        shown.append([{"text": b[len(a) :], "target": targets[end - 1]} for a, b, end in stretches])
+    return shown
+
+
+def _instance_rows(loader: Any) -> list[Any]:
+    """For any other model, each field; those that AllenNLP calls labels or tags are the targets."""
+    shown = []
+    for _, instance in zip(range(_ROWS_SHOWN), loader.iter_instances()):
+        row = []
+        for name, field in instance.fields.items():
+            try:
+                value = field.human_readable_repr()
+            except NotImplementedError:
+                value = type(field).__name__
+            text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+            is_target = "Label" in type(field).__name__ or name.startswith("target")
+            row.append({"text": f"{'  ' if row else ''}{name}: ", "target": False})
+            row.append({"text": text, "target": is_target})
+        shown.append(row)
+    return shown
+
+
+def describe_plan(trainer: Any, worker_count: int) -> dict[str, Any]:
+    """This uses the trainer up: it runs a forward pass, and must not train afterwards."""
+    model = trainer.model
+    parts = _parts(trainer, find_anatomy(model))
+    batches = [batch for _, batch in zip(range(_BATCHES_SAMPLED), trainer.data_loader)]
+    is_language_model = isinstance(model, TransformerLanguageModel)
+    per_epoch = steps_per_epoch(trainer)
+    return {
+        "format": FORMAT,
+        "parts": parts,
+        "steps": {
+            "epochs": trainer._num_epochs,
+            "per_epoch": per_epoch,
+            "total": per_epoch * trainer._num_epochs,
+            "batches_per_step": trainer._num_gradient_accumulation_steps,
+            "workers": worker_count,
+        },
+        "rows": (
+            _marked_rows(model, batches[0])
+            if is_language_model
+            else _instance_rows(trainer.data_loader)
+        ),
+        "memory_bytes": _memory(trainer, parts, max(batches, key=_size)),
+    }

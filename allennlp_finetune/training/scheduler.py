@@ -1,0 +1,83 @@
+"""The `cosine_annealing` scheduler."""
+
+import logging
+from typing import Any, Optional
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.training.learning_rate_schedulers import LearningRateScheduler
+
+from allennlp_finetune.planning.curves import cosine_factor
+from allennlp_finetune.registration import CheckedKeys, register, require
+from allennlp_finetune.training.loaders import steps_per_epoch
+from allennlp_finetune.training.optimizer import inner_optimizers
+
+logger = logging.getLogger(__name__)
+
+
+@register(LearningRateScheduler, "cosine_annealing")
+class CosineAnnealing(CheckedKeys, LearningRateScheduler):
+    """A linear warm-up and half a cosine, per step. Every group keeps its ratio to the others."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        t_max: Optional[int] = None,
+        warmup_steps: int = 0,
+        final_lr: float = 0.0,
+        num_epochs: Optional[int] = None,
+        num_steps_per_epoch: Optional[int] = None,
+    ) -> None:
+        if any(group.get("lr") is None for group in self._groups(optimizer)):
+            raise ConfigurationError("cosine_annealing needs a rate: give the optimizer an 'lr'.")
+        super().__init__(optimizer)
+        self.base_values = [g.setdefault("initial_lr", g["lr"]) for g in self._groups(optimizer)]
+        highest = max(self.base_values)
+        require(t_max is None or t_max >= 1, "t_max", t_max, "at least 1")
+        require(warmup_steps >= 0, "warmup_steps", warmup_steps, "at least 0")
+        require(0 <= final_lr <= highest, "final_lr", final_lr, f"from 0 to the rate, {highest}")
+        self._spans_the_run = t_max is None
+        if t_max is None and num_epochs is not None and num_steps_per_epoch is not None:
+            t_max = num_epochs * num_steps_per_epoch
+        self.t_max = t_max
+        self.warmup_steps = warmup_steps
+        self.floor = final_lr / highest if highest else 0.0
+        self.steps = 0
+        if t_max is not None:
+            self._set_rates()
+
+    @staticmethod
+    def _groups(optimizer: Any) -> list[dict[str, Any]]:
+        """The groups that are really used, and those that `multi` shows in their place."""
+        owners = dict.fromkeys([optimizer, *inner_optimizers(optimizer)])
+        return [group for owner in owners for group in owner.param_groups if "lr" in group]
+
+    def attach(self, trainer: Any) -> None:
+        if self._spans_the_run:
+            self.t_max = trainer._num_epochs * steps_per_epoch(trainer)
+            self._set_rates()
+        if self.warmup_steps >= (self.t_max or 0):
+            logger.warning(
+                f"'warmup_steps' is {self.warmup_steps}, but the cosine spans only {self.t_max} "
+                "steps, so the rate never anneals. Lower 'warmup_steps'."
+            )
+
+    def get_values(self) -> list[float]:
+        if self.t_max is None:
+            raise ConfigurationError(
+                "cosine_annealing does not know how long the run is. Set 't_max' to its steps."
+            )
+        factor = cosine_factor(max(1, self.steps), self.t_max, self.warmup_steps, self.floor)
+        return [factor * base for base in self.base_values]
+
+    def _set_rates(self) -> None:
+        for group, rate in zip(self._groups(self.optimizer), self.get_values()):
+            group["lr"] = rate
+
+    def step_batch(self, batch_num_total: Optional[int] = None) -> None:
+        """Set the rates for the update numbered `batch_num_total`, counted from 1."""
+        self.steps = self.steps + 1 if batch_num_total is None else batch_num_total
+        self._set_rates()
+
+    def step(self, metric: Optional[float] = None) -> None:
+        """The end of an epoch changes nothing."""

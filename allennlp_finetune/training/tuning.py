@@ -1,0 +1,37 @@
+"""The `finetune` trainer's `precision` and `speedups`."""
+
+from typing import Any
+
+import torch
+from allennlp.common.checks import ConfigurationError
+
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.speedups import speed_up
+from allennlp_finetune.planning.structure import find_transformers
+from allennlp_finetune.training.gradients import fuse_adam
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def check_precision(precision: str, model: torch.nn.Module, use_amp: bool) -> None:
+    if use_amp and precision != "fp16":
+        raise ConfigurationError(
+            f"'use_amp' means fp16, but 'precision' is '{precision}'. Remove 'use_amp'."
+        )
+    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+    if precision == "fp16" and not on_gpu:
+        raise ConfigurationError("'precision' is 'fp16', which needs a GPU. On a CPU use 'bf16'.")
+    if precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
+        raise ConfigurationError("'precision' is 'bf16', which this GPU lacks. Use 'fp16'.")
+
+
+def tune(model: torch.nn.Module, optimizer: Any, speedups: bool) -> bool:
+    """Apply every speed-up, or none if the trainer or the model says so. True if Adam is fused."""
+    language_models = [m for m in model.modules() if isinstance(m, TransformerLanguageModel)]
+    if not (speedups and all(language_model.speedups for language_model in language_models)):
+        for language_model in language_models:
+            language_model.speedups = False
+        return False
+    for transformer in find_transformers(model).values():
+        speed_up(transformer)
+    return fuse_adam(optimizer)

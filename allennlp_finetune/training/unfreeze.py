@@ -1,0 +1,172 @@
+"""The `gradual_unfreeze` callback."""
+
+import logging
+from typing import Any, Dict, Mapping, Optional
+
+from allennlp.common.checks import ConfigurationError
+from allennlp.training.callbacks import TrainerCallback
+
+from allennlp_finetune.planning.stages import plan_stages
+from allennlp_finetune.planning.structure import find_anatomy
+from allennlp_finetune.registration import CheckedKeys, register, require
+from allennlp_finetune.training.attachment import AttachedCallback
+from allennlp_finetune.training.loaders import known_steps_per_epoch
+from allennlp_finetune.training.optimizer import plan_errors_as_configuration_errors
+from allennlp_finetune.training.workers import follow_trainable_set
+
+logger = logging.getLogger(__name__)
+
+
+@register(TrainerCallback, "gradual_unfreeze")
+class GradualUnfreeze(CheckedKeys, AttachedCallback):
+    """Trains the head first, and lets the other parts join in stages.
+
+    Every scheduled weight is in the optimizer from the start and only `requires_grad` changes,
+    so a thawed weight follows the rate schedule and checkpoints keep their shape.
+    """
+
+    def __init__(
+        self,
+        serialization_dir: str,
+        schedule: Any = None,
+        epochs_per_stage: Optional[int] = None,
+        steps_per_stage: Optional[int] = None,
+        on_plateau: Optional[int] = None,
+        head: Any = None,
+    ) -> None:
+        super().__init__(serialization_dir)
+        paces = {
+            "epochs_per_stage": epochs_per_stage,
+            "steps_per_stage": steps_per_stage,
+            "on_plateau": on_plateau,
+        }
+        given = {key: value for key, value in paces.items() if value is not None}
+        for key, value in given.items():
+            require(type(value) is int and value >= 1, key, value, "a whole number from 1")
+        if len(given) > 1:
+            raise ConfigurationError(
+                f"gradual_unfreeze: {given} each say how long a stage lasts. Keep one of them."
+            )
+        if isinstance(schedule, Mapping) and epochs_per_stage not in (None, 1):
+            raise ConfigurationError(
+                f"gradual_unfreeze: 'epochs_per_stage' is {epochs_per_stage}, but a dict "
+                "'schedule' already gives epochs. Remove the key, or use a list."
+            )
+        self._schedule = schedule
+        self._head = head
+        self._pace, self._stage_length = next(iter(given.items()), ("epochs_per_stage", 1))
+        self.stage = 0
+        #: Epochs, steps, or validations without improvement that the stage has lasted.
+        self._stage_age = 0
+        self._validations_seen = 0
+
+    def attach(self, trainer: Any) -> None:
+        super().attach(trainer)
+        if self._pace == "on_plateau" and trainer._validation_data_loader is None:
+            raise ConfigurationError(
+                "gradual_unfreeze: 'on_plateau' watches the validation metric. "
+                "Set 'validation_data_path', or use 'epochs_per_stage'."
+            )
+        held = {p for group in trainer.optimizer.param_groups for p in group["params"]}
+        self._parameters = {
+            name: parameter
+            for name, parameter in trainer.model.named_parameters()
+            if parameter in held and parameter.requires_grad
+        }
+        self._steps_per_epoch = known_steps_per_epoch(trainer)
+        self._anatomy = find_anatomy(trainer.model)
+        with plan_errors_as_configuration_errors("gradual_unfreeze"):
+            self.plan = plan_stages(
+                self._anatomy, list(self._parameters), self._schedule, self._head
+            )
+        for warning in self.plan.warnings:
+            logger.warning(warning)
+        if self.plan.left_out:
+            left_out = self._anatomy.describe(self.plan.left_out)
+            logger.info(f"The schedule leaves out these parts, which stay frozen: {left_out}")
+        too_late = [n for n, stage in self.plan.joins.items() if self._is_past_the_end(stage)]
+        if too_late:
+            logger.warning(
+                f"The run ends (num_epochs: {trainer._num_epochs}) before these parts join, so "
+                f"they never train: {self._anatomy.describe(too_late)}. Raise 'num_epochs', "
+                "shorten the stages, or let several parts join at once in 'schedule'."
+            )
+
+    def _is_past_the_end(self, stage: int) -> bool:
+        length = self.trainer._num_epochs
+        if self._pace == "steps_per_stage":
+            if self._steps_per_epoch is None:
+                return False
+            length *= self._steps_per_epoch
+        elif self._pace == "on_plateau" and stage:
+            length -= 1  # the first validation is always the best so far
+        return stage * self._stage_length >= length
+
+    def start_of_parameter(self, name: str) -> Optional[dict[str, int]]:
+        """{"epoch": n}, {"step": n} or {"plateau": n}; None if it never trains in this run."""
+        stage = self.plan.joins.get(name)
+        if stage is None or self._is_past_the_end(stage):
+            return None
+        if stage and self._pace == "on_plateau":
+            return {"plateau": stage}
+        unit = "step" if stage and self._pace == "steps_per_stage" else "epoch"
+        return {unit: stage * self._stage_length}
+
+    def on_start(self, trainer: Any, is_primary: bool = True, **kwargs: Any) -> None:
+        super().on_start(trainer, is_primary, **kwargs)
+        self._open_stage()
+
+    def on_batch(self, trainer: Any, *args: Any, is_training: bool = True, **kwargs: Any) -> None:
+        if is_training and self._pace == "steps_per_stage":
+            self._grow_older(self._stage_age + 1)
+
+    def on_epoch(self, trainer: Any, metrics: Dict[str, Any], epoch: int, **kwargs: Any) -> None:
+        tracker = trainer._metric_tracker
+        if self.stage < self.plan.last_stage:
+            # Patience starts with the last stage: a frozen model's plateau is no reason to stop.
+            tracker._epochs_with_no_improvement = 0
+        if self._pace == "epochs_per_stage":
+            self._grow_older(self._stage_age + 1)
+        elif self._pace == "on_plateau" and tracker._epoch_number > self._validations_seen:
+            self._validations_seen = tracker._epoch_number
+            self._grow_older(0 if tracker.is_best_so_far() else self._stage_age + 1)
+
+    def _grow_older(self, age: int) -> None:
+        self._stage_age = age
+        has_next = self.stage < self.plan.last_stage and not self._is_past_the_end(self.stage + 1)
+        if has_next and age >= self._stage_length:
+            self.stage += 1
+            self._stage_age = 0
+            if self.plan.joining(self.stage):
+                self._open_stage()
+
+    def _open_stage(self) -> None:
+        trainable = set(self.plan.trainable(self.stage))
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name in trainable)
+            if name not in trainable:
+                parameter.grad = None  # a zero gradient would still let AdamW move the weight
+        follow_trainable_set(self.trainer)
+        logger.info(
+            f"Stage {self.stage} of {self.plan.last_stage}: "
+            f"{self._anatomy.count(trainable):,} trainable weights in "
+            + self._anatomy.describe(trainable)
+        )
+
+    def state_dict(self) -> Dict[str, Any]:
+        return {
+            "format": 1,
+            "stage": self.stage,
+            "stage_age": self._stage_age,
+            "validations_seen": self._validations_seen,
+        }
+
+    def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
+        self.stage = state_dict["stage"]
+        self._stage_age = state_dict["stage_age"]
+        self._validations_seen = state_dict["validations_seen"]
+
+
+def current_stage(trainer: Any) -> Optional[int]:
+    stages = (c.stage for c in trainer._callbacks if isinstance(c, GradualUnfreeze))
+    return next(stages, None)
