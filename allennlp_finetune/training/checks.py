@@ -22,28 +22,30 @@ from allennlp_finetune.training.unfreeze import GradualUnfreeze
 logger = logging.getLogger(__name__)
 
 
-def _check_slanted(scheduler: Any, has_planned_groups: bool, unfreezes: bool) -> None:
-    if scheduler.gradual_unfreezing and (has_planned_groups or unfreezes):
-        raise ConfigurationError(
-            "slanted_triangular has gradual_unfreezing: true, which takes each optimizer group for "
-            "a layer and overwrites what the 'transformer' optimizer and 'gradual_unfreeze' "
-            "freeze. Remove that key, and let the callback 'gradual_unfreeze' do it."
-        )
-    given = [group["initial_lr"] for group in scheduler.optimizer.param_groups]
-    if has_planned_groups and scheduler.base_values != given:
-        raise ConfigurationError(
-            "slanted_triangular has discriminative_fine_tuning: true, which takes each optimizer "
-            "group for a layer, and the groups of the 'transformer' optimizer are not. Remove "
-            "that key, and set the optimizer's 'layer_decay' to your 'decay_factor'."
-        )
+def check_slanted_triangular(optimizer: Any, options: dict[str, Any]) -> None:
+    """Before that scheduler is built, since it takes each of the optimizer's groups for a layer."""
+    replacements = {
+        "gradual_unfreezing": "use the callback 'gradual_unfreeze'",
+        "discriminative_fine_tuning": "set the optimizer's 'layer_decay' to your 'decay_factor'",
+    }
+    for key, replacement in replacements.items():
+        if options.get(key) and group_plans(optimizer):
+            raise ConfigurationError(
+                f"slanted_triangular has {key}: true, which takes each optimizer group for a "
+                "layer, and the groups of the 'transformer' optimizer are not. Remove that key, "
+                f"and {replacement}."
+            )
 
 
 def _check_scheduler(trainer: Any, unfreezes: bool) -> None:
     scheduler, plans = trainer._learning_rate_scheduler, group_plans(trainer.optimizer)
     if isinstance(scheduler, CombinedLearningRateScheduler):
         scheduler = scheduler.current_scheduler
-    if isinstance(scheduler, SlantedTriangular):
-        _check_slanted(scheduler, bool(plans), unfreezes)
+    if unfreezes and isinstance(scheduler, SlantedTriangular) and scheduler.gradual_unfreezing:
+        raise ConfigurationError(
+            "slanted_triangular has gradual_unfreezing: true, and would overwrite what the "
+            "callback 'gradual_unfreeze' freezes. Remove that key, or the callback."
+        )
     rates = {group.options.get("lr") for plan in plans for group in plan.groups} - {None}
     if isinstance(scheduler, NoamLR) and len(rates) > 1:
         raise ConfigurationError(

@@ -32,7 +32,7 @@ class Drift:
         random = np.random.default_rng(0)
         self._samples: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
         self._adapters: dict[str, set[torch.nn.Module]] = {}
-        for part in anatomy.parts:
+        for part in filter(lambda part: part.parameters, anatomy.parts):
             self._samples[part.name], self._adapters[part.name] = [], set()
             for name in part.parameters:
                 weight = parameters[name]

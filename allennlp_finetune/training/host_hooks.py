@@ -13,13 +13,14 @@ from allennlp.common import Params
 from allennlp.common.util import is_distributed
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import ConfidenceChecksCallback
+from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
 from allennlp_compat.patch import around, replaced
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training import workers
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.checks import check_run
+from allennlp_finetune.training.checks import check_run, check_slanted_triangular
 from allennlp_finetune.training.interrupts import passed_on_to_workers
 from allennlp_finetune.training.loaders import shuffle_whole_corpus, undo_sharding
 from allennlp_finetune.training.optimizer import group_plans
@@ -64,6 +65,12 @@ def _build_stock_trainer(original: Any, trainer: Any, *args: Any, **kwargs: Any)
 def _build_finetune_trainer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     _finish_assembly(trainer)
+
+
+@around(SlantedTriangular, "__init__")
+def _build_slanted(original: Any, scheduler: Any, optimizer: Any, *args: Any, **keys: Any) -> None:
+    check_slanted_triangular(optimizer, keys)
+    original(scheduler, optimizer, *args, **keys)
 
 
 @around(train.TrainModel, "__init__")

@@ -75,9 +75,7 @@ class Progress(TrainerCallback):
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # After a recovery the host has forgotten the last validation, if this epoch had none.
-        for name, value in {**self.last_epoch_metrics, **self.initial_metrics}.items():
-            metrics.setdefault(name, value)
-        self.last_epoch_metrics = dict(metrics)
+        self.last_epoch_metrics = {**self.initial_metrics, **self.last_epoch_metrics, **metrics}
         self.epoch = Totals()
 
     def gather(self) -> None:

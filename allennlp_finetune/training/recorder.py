@@ -68,6 +68,7 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         rates = {
             part.name: max(rate_of.get(parameters[name], 0.0) for name in part.parameters)
             for part in self._anatomy.parts
+            if part.parameters
         }
         self._write("parts", rates=rates, drift=self._drift.measure())
 
@@ -105,6 +106,8 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         **kwargs: Any,
     ) -> None:
         if is_primary:
+            if hasattr(trainer, "progress"):
+                metrics = {**trainer.progress.initial_metrics, **metrics}
             numbers = {k: v for k, v in metrics.items() if isinstance(v, (int, float))}
             self._write("epoch", epoch=epoch, metrics=numbers)
             self._write_new_stage()

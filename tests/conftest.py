@@ -1,0 +1,45 @@
+import logging
+import os
+import shutil
+import sys
+import tempfile
+
+# Before AllenNLP and torch read them. Subprocesses inherit all three.
+CACHE_ROOT = tempfile.mkdtemp(prefix="allennlp-tests-")
+os.environ.update(ALLENNLP_CACHE_ROOT=CACHE_ROOT, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import allennlp_finetune  # noqa: E402, F401
+from tests import tiny  # noqa: E402
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if tiny.IS_CLASSIC and item.get_closest_marker("current"):
+        pytest.skip("needs today's torch and transformers")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE_ROOT, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, caplog):
+    """Each test runs seeded in its own folder, and `allennlp train` leaves the logging alone."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("allennlp.common.logging.prepare_global_logging", lambda *a, **k: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    caplog.set_level(logging.INFO, logger="allennlp_finetune")
+    torch.manual_seed(0)

@@ -1,0 +1,91 @@
+import multiprocessing
+import os
+from pathlib import Path
+
+import pytest
+
+from allennlp_finetune.data import cache
+from allennlp_finetune.data.errors import DataError
+from tests import runs, tiny
+from tests.data.reading import documents, reader, rows, write
+
+CACHED = {"cache_directory": "cache"}
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    write_cache = cache._write
+
+    def counted(*args):
+        with open("builds", "a") as file:
+            file.write(".")
+        write_cache(*args)
+
+    monkeypatch.setattr(cache, "_write", counted)
+    return lambda: len(Path("builds").read_text())
+
+
+def test_text_is_tokenized_once_whatever_the_rows(builds):
+    path = write("a.txt", "the cat\na dog\n")
+    assert documents(path, **CACHED) == documents(path, max_length=3, **CACHED) == ["the cat", "a dog"]
+    assert builds() == 1
+
+
+def test_an_edit_that_keeps_size_and_time_is_seen():
+    path, the_reader = write("a.txt", "the cat\n"), reader(**CACHED)
+    before, stamp = rows(the_reader, path), os.stat(path)
+    write(path, "the dog\n")
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert rows(the_reader, path) != before
+    assert documents(path, **CACHED) == ["the dog"]
+
+
+def test_the_key_covers_the_tokenizer_the_options_and_the_format(builds, monkeypatch):
+    path = write("a.txt", "the cat\n")
+    variants = [
+        {},
+        {"family": "bert"},
+        {"added_tokens": ["zebra"]},
+        {"chat_template": "{{ messages }}"},
+        {"document": "file"},
+        {"parse_special_tokens": True},
+        {"encoding": "cp1252"},
+    ]
+    for keys in variants:
+        rows(reader(**keys, **CACHED), path)
+    monkeypatch.setattr(cache, "FORMAT", 2)
+    rows(reader(**CACHED), path)
+    assert builds() == len(variants) + 1
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"\x07" + b[1:], lambda b: b""])
+def test_a_damaged_cache_is_rebuilt(damage, caplog):
+    path = write("a.txt", "the cat\n")
+    documents(path, **CACHED)
+    (stored,) = Path("cache").glob("*.tokens")
+    stored.write_bytes(damage(stored.read_bytes()))
+    assert documents(path, **CACHED) == ["the cat"]
+    assert "is damaged" in caplog.text
+
+
+def test_a_failed_read_leaves_no_cache():
+    with pytest.raises(DataError):
+        documents(write("a.jsonl", '{"text": "a"}\n{'), **CACHED)
+    assert {path.suffix for path in Path("cache").iterdir()} <= {".lock"}
+
+
+def test_an_unwritable_cache_is_no_obstacle(caplog):
+    assert documents(write("a.txt", "cat"), cache_directory="a.txt/cache") == ["cat"]
+    assert "cannot be written" in caplog.text
+
+
+def _count_documents(path):
+    return len(documents(path, **CACHED))
+
+
+def test_of_several_workers_one_builds_it(builds):
+    path = runs.write_lines("a.txt", tiny.sentences(3000))
+    tiny.folder("gpt2")
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        assert pool.map(_count_documents, [path] * 3) == [3000] * 3
+    assert builds() == 1

@@ -1,0 +1,181 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from allennlp_compat.patch import replaced
+from allennlp_finetune.data import decoding, json_source, sources, table_source
+from allennlp_finetune.data.errors import DataError
+from tests.data.reading import documents, write
+
+LINES = ["the cat, sat; café", 'a "red" dog\u2028ran', "007"]
+CELLS = [*LINES, "two\nlines"]
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(CELLS)]
+
+
+def table(delimiter=",", header=("id", "text"), **options):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", **options)
+    writer.writerows([header, *enumerate(CELLS)])
+    return text.getvalue()
+
+
+CLEAN = {
+    "a.txt": "\n".join(LINES) + "\n",
+    "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
+    "a.json": json.dumps(RECORDS, indent=2),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+}
+SAVED = {
+    "as it is": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_each_format_however_it_was_saved(name):
+    for way, save in SAVED.items():
+        found = documents(write(name, save(CLEAN[name])))
+        assert found == (LINES if name == "a.txt" else CELLS), way
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", table(";")),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "My corpus, 2020\n,\n" + table()),
+        ("a.csv", "Text,\n" + table()),
+        ("a.csv", table(header=("ID", " Text "))),
+        ("a.csv", table(quoting=csv.QUOTE_ALL) + ",\n"),
+        ("a.CSV.gz", gzip.compress(table().encode())),
+        ("from_excel.txt", table("\t").encode("utf-16")),
+        ("a.txt", CLEAN["a.jsonl"]),
+        ("a.json", CLEAN["a.jsonl"].replace('"text"', '"Text"')),
+        ("a.jsonl", CLEAN["a.json"]),
+        ("a.jsonl", "\n".join(json.dumps(record, indent=1) for record in RECORDS)),
+        ("a.json", json.dumps(CELLS)),
+    ],
+)
+def test_other_layouts_give_the_same_records(name, content):
+    assert documents(write(name, content)) == CELLS
+
+
+def test_the_format_key_overrides_the_content():
+    assert documents(write("a.jsonl", '{"text": "a"}\n'), format="text") == ['{"text": "a"}']
+
+
+@pytest.mark.current
+def test_parquet():
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), "a.data")
+    assert documents("a.data") == CELLS
+    with pytest.raises(DataError, match="a.data: expected 'body'"):
+        documents("a.data", text_key="body")
+
+
+def test_paragraphs_and_whole_files():
+    path = write("a.txt", "the cat\r\nsat\r\n \r\n\r\na dog\r\n")
+    assert documents(path, document="paragraph") == ["the cat\nsat", "a dog"]
+    assert documents(path, document="file") == ["the cat\nsat\n \n\na dog"]
+
+
+def test_a_folder_a_glob_and_a_list():
+    for name in ("d/b.txt", "d/a.txt", "d/deep/c.txt", "d/.hidden", "d/README.md"):
+        write(name, name)
+    assert documents("d") == ["d/a.txt", "d/b.txt", "d/deep/c.txt"]
+    assert documents("d/*.txt") == ["d/a.txt", "d/b.txt"]
+    assert documents(["d/b.txt", "d/deep"]) == ["d/b.txt", "d/deep/c.txt"]
+    with pytest.raises(DataError, match="no such file. Did you mean 'a.txt'"):
+        documents("d/a.text")
+
+
+def test_the_encoding_key():
+    path = write("a.txt", "one\ntwo\ncafé\n".encode("cp1252"))
+    with pytest.raises(DataError, match="a.txt, line 3: .*not UTF-8.*'encoding'"):
+        documents(path)
+    assert documents(path, encoding="cp1252")[2] == "café"
+
+
+def test_quotes_as_plain_text():
+    path = write("a.tsv", 'id\ttext\n1\t"Hi" he said\n')
+    with pytest.raises(DataError, match="a.tsv, line 2: .*'quoting'"):
+        documents(path)
+    assert documents(path, quoting=False) == ['"Hi" he said']
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.txt", "", "a.txt: there is nothing to learn"),
+        ("a.txt", "\n \n\t\n", "only blank lines"),
+        ("a.csv", "text\n", "only blank lines or a header"),
+        ("a.jsonl", '{"text": ""}\n', "skipped as empty .a.jsonl, line 1"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', "line 3: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: .*Did you mean 'txt'.*'text_key'"),
+        ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' is .'a'., but must be a string"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*surrogate"),
+        ("a.jsonl", '{"text": "a"}\n{"prompt": "a", "completion": "b"}', "line 2: this is a prompt"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "more than 100 deep"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "more than 100 deep"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*never closed"),
+        ("a.json", '[{"text": "a"},\n5]', "line 2: found 5"),
+        ("a.csv", "id,body\n1,a\n", "line 1: no header found.*'text_key'"),
+        ("a.csv", "text,text\na,b\n", "several fields are named 'text'"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),
+        ("a.gz", gzip.compress(b"the cat\n" * 999)[:-20], "damaged or cut short"),
+        ("a.xlsx", b"PK\x03\x04...", "Office file"),
+        ("a.bin", b"one\n\x00\x01\x02" + b"x" * 99, "line 2: .*NUL byte"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_files_name_the_line_and_the_cause(name, content, message):
+    with pytest.raises(DataError, match=message):
+        documents(write(name, content))
+
+
+@pytest.mark.parametrize(
+    "name, content, keys",
+    [
+        ("a.txt", "a\n" + "b" * 300, {}),
+        ("a.txt", "\n" + "b\n" * 300, {"document": "paragraph"}),
+        ("a.jsonl", '{"text": "a"}\n{"text": "' + "b" * 300, {}),
+    ],
+)
+def test_a_record_past_the_limit_is_refused(name, content, keys, monkeypatch):
+    for module in (decoding, json_source, sources, table_source):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 200)
+    monkeypatch.setattr(decoding, "_BLOCK_CHARACTERS", 50)
+    with pytest.raises(DataError, match="line 2: this record has more than"):
+        documents(write(name, content), **keys)
+
+
+@given(
+    values=st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.floats(0, 1) | st.none())),
+    block=st.integers(1, 40),
+    as_array=st.booleans(),
+)
+def test_json_is_read_alike_at_any_block_size(values, block, as_array):
+    lines = [json.dumps(value) for value in values]
+    content = "[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines)
+    with replaced(decoding, "_BLOCK_CHARACTERS", block):
+        found = list(json_source.read_json_values(write("a.json", content), None))
+    assert found == list(enumerate(values, 1))

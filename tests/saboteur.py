@@ -1,0 +1,26 @@
+"""Callbacks for tests that need the real command to stop, or to show its workers' weights.
+
+The environment says what to do, because --recover demands an unchanged config.
+"""
+
+import os
+import signal
+
+import torch
+from allennlp.training.callbacks import TrainerCallback
+
+from allennlp_finetune.training import workers
+
+
+@TrainerCallback.register("saboteur")
+class Saboteur(TrainerCallback):
+    """SABOTAGE="SIGKILL 5" sends that signal in step 5; "SIGTERM 5 parent" to the parent."""
+
+    def on_batch(self, trainer, *args, is_training, **kwargs):
+        name, step, *target = os.environ.get("SABOTAGE", "none 0").split()
+        if is_training and trainer._total_batches_completed == int(step) and workers.rank() == 0:
+            os.kill(os.getppid() if target else os.getpid(), getattr(signal, name))
+
+    def on_epoch(self, trainer, metrics, epoch, **kwargs):
+        name = f"worker{workers.rank()}_epoch{epoch}.th"
+        torch.save(trainer.model.state_dict(), os.path.join(self.serialization_dir, name))

@@ -1,0 +1,101 @@
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from allennlp.common.checks import ConfigurationError
+from allennlp.models import load_archive
+
+from tests import runs, tiny
+
+IDS = torch.tensor([[5, 6, 7, 65]])  # 65 is the word "a" to the causal tokenizer
+
+
+def exporting(changes=None, **keys):
+    return {"trainer.callbacks": [{"type": "export_transformer", **keys}], **(changes or {})}
+
+
+def archived_logits():
+    return load_archive("run/model.tar.gz").model.transformer(input_ids=IDS).logits
+
+
+@pytest.mark.parametrize("trainer", ["finetune", "gradient_descent"])
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_the_export_has_the_best_weights_and_the_frozen_ones_untouched(family, trainer):
+    changes = {
+        "trainer.type": trainer,
+        "trainer.validation_metric": "+loss",
+        "trainer.optimizer.embeddings_lr": 0.0,
+        "trainer.optimizer.layer_fix": 1,
+    }
+    runs.train(runs.lm_config(exporting(changes), family))
+    assert runs.metrics("run")["best_epoch"] == 0
+    pretrained = tiny.model(family)
+    exported = type(pretrained).from_pretrained("run/transformer")
+    assert torch.equal(exported(input_ids=IDS).logits, archived_logits())
+    moved = runs.moved(runs.copy_weights(pretrained), runs.copy_weights(exported))
+    assert any(".1." in name for name in moved)
+    assert not any(word in name for name in moved for word in (".0.", "embeddings", "wte", "wpe"))
+    text = "the cat sat"
+    tokenizers = map(transformers.AutoTokenizer.from_pretrained, ["run/transformer", tiny.folder(family)])
+    assert len({tuple(tokenizer.encode(text)) for tokenizer in tokenizers}) == 1
+    original = transformers.AutoConfig.from_pretrained(tiny.folder(family)).to_dict()
+    assert {k for k, v in exported.config.to_dict().items() if original.get(k) != v} <= {
+        "_name_or_path"
+    }
+
+
+def test_it_is_rewritten_on_schedule_and_a_failed_write_leaves_it_whole(monkeypatch):
+    trainer = runs.build(runs.lm_config(exporting(every_steps=3)), "run").trainer
+    transformer, steps = trainer.model.transformer, []
+    save = transformer.save_pretrained
+
+    def failing_save(folder, **options):
+        save(folder, **options)
+        steps.append(trainer._total_batches_completed)
+        if steps[-1] == 8:
+            next(Path(folder).glob("*model.*")).write_bytes(b"torn")
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(transformer, "save_pretrained", failing_save)
+    with pytest.raises(OSError, match="The disk is full"):
+        trainer.train()
+    assert steps == [3, 4, 6, 8]
+    assert type(transformer).from_pretrained("run/transformer")(IDS).logits.isfinite().all()
+
+
+def test_a_folder_that_holds_other_files_is_never_overwritten():
+    config = runs.lm_config(exporting(directory=tiny.folder("gpt2")))
+    with pytest.raises(ConfigurationError, match="no earlier export"):
+        runs.train(config, dry_run=True)
+
+
+def test_a_classifiers_export_has_the_pooler_that_it_trained():
+    pooler = {"type": "bert_pooler", "pretrained_model": tiny.folder("bert")}
+    model = runs.train(runs.classifier_config(exporting({"model.seq2vec_encoder": pooler}))).eval()
+    hidden = model._text_field_embedder.token_embedder_tokens(IDS, IDS > 0)
+    exported = transformers.AutoModel.from_pretrained("run/transformer")
+    torch.testing.assert_close(exported(IDS).pooler_output, model._seq2vec_encoder(hidden))
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("targets", [["c_attn"], ["c_attn", "lm_head"], ["wte"]])
+def test_lora_is_merged(targets):
+    lora = {"model.lora": {"r": 2, "target_modules": targets}}
+    runs.train(runs.lm_config(exporting(lora)))
+    exported = transformers.AutoModelForCausalLM.from_pretrained("run/transformer")
+    assert type(exported) is transformers.GPT2LMHeadModel
+    torch.testing.assert_close(exported(IDS).logits, archived_logits())
+    assert not torch.allclose(exported(IDS).logits, tiny.model("gpt2")(IDS).logits, atol=1e-3)
+
+
+@pytest.mark.current
+def test_the_adapter_alone_on_request():
+    import peft
+
+    runs.train(runs.lm_config(exporting({"model.lora": {"r": 2}}, adapter_only=True)))
+    assert not Path("run/transformer/model.safetensors").exists()
+    adapted = peft.PeftModel.from_pretrained(tiny.model("gpt2"), "run/transformer")
+    torch.testing.assert_close(adapted(IDS).logits, archived_logits())
+    with pytest.raises(ConfigurationError, match="has no 'lora'"):
+        runs.build(runs.lm_config(exporting(adapter_only=True)))
