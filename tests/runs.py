@@ -85,6 +85,7 @@ def classifier_config(changes=None, family="bert", rows=16, **model_settings):
             "type": "basic_classifier",
             "text_field_embedder": {"token_embedders": {"tokens": transformer}},
             "seq2vec_encoder": {"type": "cls_pooler", "embedding_dim": 16},
+            "namespace": "tags",
         },
         "data_loader": {"batch_size": 4},
         "trainer": {

@@ -118,6 +118,10 @@ def masked_tokenizer():
     )
 
 
+def tokenizer(family):
+    return masked_tokenizer() if family in [*MASKED, "electra"] else causal_tokenizer()
+
+
 def config(family, layers=2, dropout=0.0, **fields):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
@@ -155,8 +159,7 @@ def folder(family, **settings):
     name = "-".join([family, *(f"{key}{value}" for key, value in settings.items())])
     path = Path(os.environ["ALLENNLP_CACHE_ROOT"], "models", name)
     model(family, **settings).save_pretrained(str(path))
-    is_masked = family in MASKED or family == "electra"
-    (masked_tokenizer() if is_masked else causal_tokenizer()).save_pretrained(str(path))
+    tokenizer(family).save_pretrained(str(path))
     return str(path)
 
 

@@ -21,6 +21,7 @@ local data = 'data/docstrings.jsonl';
     text_field_embedder: { token_embedders: { tokens: transformer } },
     seq2vec_encoder: { type: 'cls_pooler', embedding_dim: 768 },
     dropout: 0.1,
+    namespace: 'tags',  // where the indexer keeps its tokens; `allennlp predict` looks them up
   },
   data_loader: { batch_sampler: { type: 'bucket', batch_size: 16 } },
   trainer: (import 'task_trainer.libsonnet')(steps_per_stage=3),

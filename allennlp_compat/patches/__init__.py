@@ -5,6 +5,7 @@ from allennlp_compat.patches import (  # noqa: F401
     optional_packages,
     stored_weights,
     torch_changes,
+    transformer_toolkit,
     transformers_models,
     transformers_tokenizers,
 )

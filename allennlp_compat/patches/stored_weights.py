@@ -13,14 +13,14 @@ from allennlp_compat.patch import around, patch
 
 # Constant tables that transformers once saved with the weights and now rebuilds.
 _STALE_BUFFER = re.compile(
-    r"(^|\.)(embeddings\.position_ids|position_ids"
+    r"(^|\.)(position_ids"
     r"|(attn|attention|crossattention)\.(bias|masked_bias)"
     r"|rotary_emb\.inv_freq)$"
 )
 
 
 def stale_buffers(model: Any, keys: Iterable[str], prefix: str = "") -> list[str]:
-    """Those keys that name a known constant which a transformers module no longer stores."""
+    """Those keys that name a known constant which its transformer does not store."""
     candidates = [key for key in keys if key.startswith(prefix) and _STALE_BUFFER.search(key)]
     if not candidates:
         return []
@@ -28,7 +28,7 @@ def stale_buffers(model: Any, keys: Iterable[str], prefix: str = "") -> list[str
     bodies = tuple(
         f"{prefix}{name}." if name else prefix
         for name, module in model.named_modules()
-        if type(module).__module__.startswith("transformers.")
+        if type(module).__module__.startswith(("transformers.", "allennlp.modules.transformer."))
     )
     return [k for k in candidates if k[len(prefix) :] not in expected and k.startswith(bodies)]
 

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from types import ModuleType
-from typing import Any, Iterable
+from typing import Any
 
 from allennlp_compat.patch import around, patch, replaced
 
@@ -61,20 +61,18 @@ def _clipping_refuses_sparse() -> bool:
 
 
 @patch(
-    "allennlp.training.util",
-    "allennlp.training.gradient_descent_trainer",
-    "allennlp.nn.parallel.ddp_accelerator",
+    "allennlp",
     reason="clip_grad_norm_ no longer takes sparse gradients",
     needed=_clipping_refuses_sparse,
 )
 def sparse_gradient_clipping(module: ModuleType) -> None:
-    @around(module, "clip_grad_norm_")
-    def clip(original: Any, parameters: Iterable[Any], max_norm: float) -> Any:
-        import torch
-
+    @around(module.torch.nn.utils, "clip_grad_norm_")
+    def clip(original: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        torch = module.torch
+        parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if args or kwargs or not any(p.grad is not None and p.grad.is_sparse for p in parameters):
+            return original(parameters, max_norm, *args, **kwargs)
         parameters = [p for p in parameters if p.grad is not None]
-        if not any(p.grad.is_sparse for p in parameters):
-            return original(parameters, max_norm)
         for parameter in parameters:
             if parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
@@ -84,6 +82,27 @@ def sparse_gradient_clipping(module: ModuleType) -> None:
         for value in values:
             value.mul_(factor)
         return norm
+
+
+def _bare_index_needs_accelerator() -> bool:
+    import torch
+
+    try:
+        return torch.device(0).type != "cuda"
+    except RuntimeError:
+        return True
+
+
+@patch(
+    "allennlp.common.util",
+    reason="torch.device(0) no longer means cuda:0, which hides the host's own message",
+    needed=_bare_index_needs_accelerator,
+)
+def cuda_device_numbers(module: ModuleType) -> None:
+    @around(module, "int_to_device")
+    def int_to_device(original: Any, device: Any) -> Any:
+        is_gpu = isinstance(device, int) and device >= 0
+        return module.torch.device("cuda", device) if is_gpu else original(device)
 
 
 def _amp_names_are_deprecated() -> bool:

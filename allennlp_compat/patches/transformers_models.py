@@ -2,17 +2,26 @@
 
 import importlib
 import inspect
-import os
 import sys
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Optional
+from typing import Any, Iterator
 
 from allennlp_compat.patch import around, patch
 from allennlp_compat.patches.stored_weights import stale_buffers
 
 # Old defaults hold only while AllenNLP builds something; other code keeps the new ones.
 _host_is_building: ContextVar[bool] = ContextVar("host_is_building", default=False)
+
+
+@contextmanager
+def _set(flag: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = flag.set(value)
+    try:
+        yield
+    finally:
+        flag.reset(token)
 
 
 def _model_class() -> Any:
@@ -40,11 +49,8 @@ def _build_as_before(original: Any, *args: Any, **kwargs: Any) -> Any:
     # The newer kernel returns no attention weights, whatever `output_attentions` says.
     kwargs.setdefault("attn_implementation", "eager")
     # The model's own constructor may build submodels, which must follow the outer choice.
-    token = _host_is_building.set(False)
-    try:
+    with _set(_host_is_building, False):
         result = original(*args, **kwargs)
-    finally:
-        _host_is_building.reset(token)
     model = result[0] if isinstance(result, tuple) else result
     for parameter in model.parameters():
         # This mark turns `_init_weights` into a no-op, and `reinit_modules` with it.
@@ -71,11 +77,8 @@ def old_model_defaults(module: ModuleType) -> None:
 
     @around(owner, name)
     def build(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        token = _host_is_building.set(True)
-        try:
+        with _set(_host_is_building, True):
             return original(*args, **kwargs)
-        finally:
-            _host_is_building.reset(token)
 
     around(_model_class(), "from_pretrained")(_build_as_before)
     around(_model_class(), "_from_config")(_build_as_before)
@@ -100,58 +103,35 @@ def huggingface_adamw(module: ModuleType) -> None:
         vars(sys.modules[name])["AdamW"] = AdamW
 
 
-def _safetensors_file(model_name: str) -> Optional[str]:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(model_name, "model.safetensors")
-    except OSError:
-        return None
+def _layers_return_tensors() -> bool:
+    layer = importlib.import_module("transformers.models.bert.modeling_bert").BertLayer
+    return "output_attentions" not in inspect.signature(layer.forward).parameters
 
 
-def _restore_tied_weights(state: dict[str, Any], model_name: str) -> None:
-    """A safetensors file holds a tied weight under one name; the host's modules want all."""
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(model_name)
-    model_class = getattr(transformers, (config.architectures or [""])[0], None)
-    if model_class is None:
-        return
-    with torch.device("meta"):
-        skeleton = model_class(config)
-    names_of: dict[int, list[str]] = {}
-    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
-        names_of.setdefault(id(parameter), []).append(name)
-    for names in names_of.values():
-        stored = [name for name in names if name in state]
-        for name in names if stored else []:
-            state.setdefault(name, state[stored[0]])
+_inside_own_encoder: ContextVar[bool] = ContextVar("inside_own_encoder", default=False)
+_BERT_FAMILIES = {
+    "bert": "Bert",
+    "electra": "Electra",
+    "roberta": "Roberta",
+    "xlm_roberta": "XLMRoberta",
+}
 
 
 @patch(
-    "allennlp.modules.transformer.transformer_module",
-    reason="the host looks only for pytorch_model.bin, and models now come as safetensors",
-    needed=lambda: hasattr(importlib.import_module("transformers.utils"), "SAFE_WEIGHTS_NAME"),
+    "allennlp.common.cached_transformers",
+    reason="BERT's layers now return a tensor, so `layer(x)[0]` silently takes the first row",
+    needed=_layers_return_tensors,
 )
-def safetensors_for_host_modules(module: ModuleType) -> None:
-    @around(module.TransformerModule, "_get_pretrained_state_dict")
-    def pretrained_state(
-        original: Any,
-        cls: Any,
-        model_name: str,
-        weights_path: Any = None,
-        relevant_module: Any = None,
-        ignore: Optional[list[str]] = None,
-    ) -> Any:
-        has_pickle = weights_path or os.path.isfile(os.path.join(model_name, "pytorch_model.bin"))
-        path = None if has_pickle else _safetensors_file(model_name)
-        if path is None:
-            return original(cls, model_name, weights_path, relevant_module, ignore)
-        from safetensors.torch import load_file
+def bert_layers_return_tuples(module: ModuleType) -> None:
+    for family, prefix in _BERT_FAMILIES.items():
+        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
-        state = load_file(path)
-        _restore_tied_weights(state, model_name)
-        patterns = (cls._pretrained_ignore if ignore is None else ignore) or []
-        kept = {k: v for k, v in state.items() if not any(module.re.match(p, k) for p in patterns)}
-        return cls._get_relevant_submodule_state(kept, relevant_module=relevant_module)
+        @around(getattr(modeling, f"{prefix}Encoder"), "forward")
+        def forward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with _set(_inside_own_encoder, True):
+                return original(*args, **kwargs)
+
+        @around(getattr(modeling, f"{prefix}Layer"), "__call__")
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            output = original(*args, **kwargs)
+            return output if _inside_own_encoder.get() or isinstance(output, tuple) else (output,)

@@ -7,15 +7,26 @@ from typing import Any, Optional, Sequence
 from allennlp_compat.patch import around, patch
 
 
+def _base_class() -> Any:
+    return importlib.import_module("transformers.tokenization_utils_base").PreTrainedTokenizerBase
+
+
 @patch(
     "allennlp.common.cached_transformers",
-    reason="tokenizers refuse `add_special_tokens` in their constructor, where it did nothing",
+    reason="tokenizers refuse `add_special_tokens` in their constructor, where it did nothing, and "
+    "decode no longer tidies the spaces before punctuation",
+    needed=lambda: hasattr(_base_class(), "apply_chat_template"),
 )
-def tokenizer_constructor_keys(module: ModuleType) -> None:
+def old_tokenizer_defaults(module: ModuleType) -> None:
     @around(module, "get_tokenizer")
     def get_tokenizer(original: Any, model_name: str, **kwargs: Any) -> Any:
         kwargs.pop("add_special_tokens", None)
-        return original(model_name, **kwargs)
+        tokenizer = original(model_name, **kwargs)
+        if "clean_up_tokenization_spaces" not in kwargs:
+            for name in list(vars(tokenizer)):
+                if name.startswith("clean_up_tokenization_spaces"):  # BPE has a second switch
+                    setattr(tokenizer, name, True)
+        return tokenizer
 
 
 def _encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -65,13 +76,16 @@ def _create_token_type_ids_from_sequences(
     return [kind for _, kind in _fill_template(self, token_ids_0, token_ids_1)]
 
 
-def _base_class() -> Any:
-    return importlib.import_module("transformers.tokenization_utils_base").PreTrainedTokenizerBase
+class _Vocabulary:
+    """The `encoder` of GPT-2's and RoBERTa's slow tokenizers. An instance may set its own."""
+
+    def __get__(self, tokenizer: Any, owner: type) -> Any:
+        return self if tokenizer is None else tokenizer.get_vocab()
 
 
 @patch(
     "allennlp.common.cached_transformers",
-    reason="transformers 5 removed encode_plus and three more methods of tokenizers",
+    reason="transformers 5 removed encode_plus and four more members of tokenizers",
     needed=lambda: not hasattr(_base_class(), "encode_plus"),
 )
 def removed_tokenizer_methods(module: ModuleType) -> None:
@@ -81,3 +95,4 @@ def removed_tokenizer_methods(module: ModuleType) -> None:
     for method in (_build_inputs_with_special_tokens, _create_token_type_ids_from_sequences):
         if not hasattr(fast, method.__name__[1:]):
             setattr(fast, method.__name__[1:], method)
+    fast.encoder = _Vocabulary()

@@ -1,6 +1,7 @@
 """The `transformer_lm` model."""
 
 import logging
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Dict, Optional
 
@@ -11,6 +12,7 @@ from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
 from torch import Tensor
 
+from allennlp_compat.patch import replaced
 from allennlp_finetune.modeling import loading
 from allennlp_finetune.modeling.head import check_smoothing
 from allennlp_finetune.modeling.lora import add_lora
@@ -19,6 +21,8 @@ from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
 from allennlp_finetune.modeling.probes import hidden_before_output, probe
 from allennlp_finetune.modeling.speedups import speed_up
+from allennlp_finetune.modeling.speedups.pruning import only_at
+from allennlp_finetune.modeling.speedups.repacking import repack
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -150,6 +154,8 @@ class TransformerLanguageModel(CheckedKeys, Model):
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         targets = real if target_mask is None else target_mask
         inputs, labels = self.prepare(Rows(input_ids, real.bool(), targets.bool(), position_ids))
+        if self.speedups:
+            inputs, labels = self._repacked(inputs, labels)
         if self.speedups and self.traits.unfusable_because is None:
             sums = self._fused_sums(inputs, labels)
         else:
@@ -189,20 +195,31 @@ class TransformerLanguageModel(CheckedKeys, Model):
                 f"Set the reader's 'max_length' to {self.position_limit} or less."
             )
 
+    def _repacked(self, inputs: dict[str, Any], labels: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """On a GPU an explicit mask would cost the fused attention kernel, so only on a CPU."""
+        # An explicit mask also replaces the model's own window.
+        keys = ("sliding_window", "window_size", "attention_chunk_size")
+        windows = filter(None, (getattr(self.transformer.config, key, None) for key in keys))
+        fits = all(window >= labels.size(1) for window in windows)
+        if not (self.traits.follows_any_layout and fits and labels.device.type == "cpu"):
+            return inputs, labels
+        may_share = not (self.training and self.traits.is_stochastic)
+        return repack(inputs, labels, may_share, self.transformer.dtype) or (inputs, labels)
+
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         embedding = self.transformer.get_input_embeddings()
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
         is_tied = type(embedding) is torch.nn.Embedding and embedding.weight is output.weight
-        adds_rows = is_tied and labels.device.type == "cpu" and not embedding.sparse
-        if adds_rows:
-            embedding.sparse = True
-        try:
-            (hidden,) = hidden_before_output(self.transformer, inputs)
-        finally:
-            if adds_rows:
-                embedding.sparse = False
         is_scored = labels != NO_TARGET
+        with ExitStack() as stack:
+            if is_tied and labels.device.type == "cpu":
+                stack.enter_context(replaced(embedding, "sparse", True))
+            # A block that is recomputed during the backward pass would miss the hooks.
+            if not (self.training and self.transformer.is_gradient_checkpointing):
+                layers = self.traits.prunable_layers
+                stack.enter_context(only_at(self.transformer, layers, is_scored))
+            (hidden,) = hidden_before_output(self.transformer, inputs)
         return sums_from_hidden(
             hidden[is_scored], output.weight, output.bias, labels[is_scored], self.label_smoothing
         )

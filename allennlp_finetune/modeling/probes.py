@@ -1,14 +1,17 @@
 """Finds out on a few tokens what a model really does, in place of a list of model names."""
 
 import inspect
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Iterator, Optional
+from typing import Any, Optional
 
 import torch
 import transformers
 from allennlp.common.checks import ConfigurationError
 from torch import Tensor
+
+from allennlp_finetune.modeling.objectives import NO_TARGET
+from allennlp_finetune.modeling.speedups.pruning import find_prunable
+from allennlp_finetune.modeling.speedups.repacking import repack
 
 
 @dataclass(frozen=True)
@@ -19,16 +22,14 @@ class Traits:
     has_extra_loss: bool
     #: Restarted `position_ids` hide packed records from one another.
     isolates_records: bool
+    #: It follows any attention mask and positions, as `repack` needs.
+    follows_any_layout: bool
+    #: A training pass draws random numbers, as dropout does.
+    is_stochastic: bool
+    #: Layers that are needed only at the positions that have a target.
+    prunable_layers: list[str]
     #: Options for every forward pass in training.
     forward_options: dict[str, Any]
-
-
-@contextmanager
-def hooked(handle: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        handle.remove()
 
 
 def hidden_before_output(transformer: Any, inputs: dict[str, Any]) -> list[Tensor]:
@@ -39,7 +40,7 @@ def hidden_before_output(transformer: Any, inputs: dict[str, Any]) -> list[Tenso
         taken.append(args[0])
         return args[0][:, :0].detach()
 
-    with hooked(transformer.get_output_embeddings().register_forward_pre_hook(take)):
+    with transformer.get_output_embeddings().register_forward_pre_hook(take):
         transformer(**inputs)
     return taken
 
@@ -55,7 +56,7 @@ def _why_unfusable(transformer: Any, inputs: dict[str, Any], logits: Tensor) -> 
         return "its output layer is not one plain Linear"
     # Ordinary logits are too small to show a soft cap.
     ramp = torch.linspace(-100, 100, logits.size(-1)).to(logits).expand_as(logits).contiguous()
-    with hooked(output.register_forward_hook(lambda *_: ramp.clone())):
+    with output.register_forward_hook(lambda *_: ramp.clone()):
         if not torch.equal(transformer(**inputs).logits, ramp):
             return "it caps, scales or shifts the logits after its output layer"
     try:
@@ -95,7 +96,7 @@ def _influence(transformer: Any, inputs: dict[str, Any], watched: slice) -> Tens
         return embedded[-1].clone()
 
     with torch.enable_grad():
-        with hooked(transformer.get_input_embeddings().register_forward_hook(watch)):
+        with transformer.get_input_embeddings().register_forward_hook(watch):
             logits = transformer(**inputs).logits[:, watched].float()
         (gradient,) = torch.autograd.grad(logits.square().sum(), embedded[0])
     return gradient.reshape(inputs["input_ids"].numel(), -1).ne(0).any(1)
@@ -111,6 +112,30 @@ def _isolates_records(transformer: Any, inputs: dict[str, Any]) -> bool:
         return False
     alone = transformer(**{**inputs, "input_ids": ids[:, half:]}).logits
     return _agree(alone, transformer(**packed).logits[:, half:])
+
+
+def _follows_any_layout(transformer: Any, inputs: dict[str, Any]) -> bool:
+    """Three records that share a start, against each of them alone."""
+    ids = inputs["input_ids"].repeat(3, 1).cpu()
+    ids[:, -2] = ids[0, :3]
+    labels = torch.full_like(ids, NO_TARGET)
+    labels[:, -2] = torch.arange(3)
+    repacked = repack({**inputs, "input_ids": ids}, labels, True, transformer.dtype)
+    if repacked is None or transformer.device.type != "cpu":
+        return False
+    try:
+        logits = transformer(**repacked.inputs).logits[repacked.labels != NO_TARGET]
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        return False
+    order = repacked.labels[repacked.labels != NO_TARGET]
+    return _agree(transformer(**{**inputs, "input_ids": ids}).logits[order, -2], logits)
+
+
+def _is_stochastic(transformer: Any, inputs: dict[str, Any]) -> bool:
+    with torch.random.fork_rng([]):
+        before = torch.get_rng_state()
+        transformer.train()(**inputs)
+        return not torch.equal(before, torch.get_rng_state())
 
 
 def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
@@ -131,8 +156,19 @@ def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
             )
         reason = _why_unfusable(transformer, inputs, transformer(**inputs).logits)
         has_extra_loss = _has_extra_loss(transformer, inputs)
-        isolates = objective == "causal" and _isolates_records(transformer, inputs)
+        isolates = (
+            objective == "causal" and not has_extra_loss and _isolates_records(transformer, inputs)
+        )
+        traits = Traits(
+            "its own loss has an extra term, which training adds" if has_extra_loss else reason,
+            has_extra_loss,
+            isolates,
+            follows_any_layout=isolates
+            and len(token_ids) > 4
+            and _follows_any_layout(transformer, inputs),
+            prunable_layers=find_prunable(transformer, inputs),
+            is_stochastic=_is_stochastic(transformer, inputs),
+            forward_options=options,
+        )
     transformer.train(was_training)
-    if has_extra_loss:
-        reason = "its own loss has an extra term, which training adds"
-    return Traits(reason, has_extra_loss, isolates and not has_extra_loss, options)
+    return traits

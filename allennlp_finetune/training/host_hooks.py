@@ -48,6 +48,7 @@ def _finish_assembly(trainer: Any) -> None:
         if isinstance(component, (CosineAnnealing, AttachedCallback)):
             component.attach(trainer)
     workers.follow_trainable_set(trainer)
+    workers.agree_on_schedule(trainer._learning_rate_scheduler)
     if isinstance(trainer.model, TransformerLanguageModel):
         # That check refuses ALBERT and BLOOM, whose design is not the user's to change.
         callbacks = trainer._callbacks

@@ -61,6 +61,13 @@ def follow_trainable_set(trainer: Any) -> None:
         ddp.__setstate__(ddp.__getstate__())
 
 
+def agree_on_schedule(scheduler: Any) -> None:
+    """The host sizes a schedule by each worker's own shard, so uneven ones get different rates."""
+    for name in ("total_steps", "num_steps_per_epoch"):
+        if is_distributed() and getattr(scheduler, name, None) is not None:
+            setattr(scheduler, name, min(gather(getattr(scheduler, name))))
+
+
 def wait_for_all() -> None:
     if is_distributed():
         dist.barrier()

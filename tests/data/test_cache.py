@@ -27,7 +27,9 @@ def builds(monkeypatch):
 
 def test_text_is_tokenized_once_whatever_the_rows(builds):
     path = write("a.txt", "the cat\na dog\n")
-    assert documents(path, **CACHED) == documents(path, max_length=3, **CACHED) == ["the cat", "a dog"]
+    assert (
+        documents(path, **CACHED) == documents(path, max_length=3, **CACHED) == ["the cat", "a dog"]
+    )
     assert builds() == 1
 
 

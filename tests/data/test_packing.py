@@ -44,7 +44,9 @@ def test_no_token_is_lost_repeated_or_reordered(lengths, max_length, packing):
 
 @given(LENGTHS, st.integers(3, 12), st.integers(1, 12), st.booleans())
 def test_any_stride_scores_each_token_once(lengths, max_length, stride, packing):
-    found = all_rows(Windows(numbered(lengths), max_length, 1 + stride % (max_length - 1), packing, None))
+    found = all_rows(
+        Windows(numbered(lengths), max_length, 1 + stride % (max_length - 1), packing, None)
+    )
     firsts = {0} if packing else {0, *np.cumsum(lengths)}
     scored = np.concatenate([ids[is_target] for ids, is_target in found]).tolist()
     assert scored == [token for token in range(sum(lengths)) if token not in firsts]

@@ -53,7 +53,10 @@ def test_long_records_are_reported_and_never_trained_without_a_target(caplog):
     assert f"prompt alone fills a row ({path}, line 2). Raise the reader's 'max" in caplog.text
     assert f"1 record was truncated by 4 tokens ({path}, line 3)" in caplog.text
     assert f"skipped as empty ({path}, line 4)" in caplog.text
-    assert "3 prompt documents in 1 file, 27 tokens, 9 targets, 2 rows of up to 8 (31.2%" in caplog.text
+    assert (
+        "3 prompt documents in 1 file, 27 tokens, 9 targets, 2 rows of up to 8 (31.2%"
+        in caplog.text
+    )
     only_long = runs.write_records("b.jsonl", [{"prompt": long, "completion": "a"}])
     with pytest.raises(DataError, match="nothing to learn.*line 1"):
         rows(reader(max_length=8), only_long)

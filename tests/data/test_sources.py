@@ -132,7 +132,11 @@ def test_quotes_as_plain_text():
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: .*Did you mean 'txt'.*'text_key'"),
         ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' is .'a'., but must be a string"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.jsonl", '{"text": "a"}\n{"prompt": "a", "completion": "b"}', "line 2: this is a prompt"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{"prompt": "a", "completion": "b"}',
+            "line 2: this is a prompt",
+        ),
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "more than 100 deep"),
         ("a.jsonl", '{"text": ' + "[" * 10**5, "more than 100 deep"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*never closed"),

@@ -14,7 +14,9 @@ from allennlp_finetune.modeling.metrics import TokenMetrics
 
 def torch_loss(logits, targets, smoothing, **options):
     size = logits.size(-1)
-    return F.cross_entropy(logits, targets, label_smoothing=smoothing * size / (size - 1), **options)
+    return F.cross_entropy(
+        logits, targets, label_smoothing=smoothing * size / (size - 1), **options
+    )
 
 
 def test_known_values():

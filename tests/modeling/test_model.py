@@ -194,7 +194,9 @@ def test_packed_records_give_the_unpacked_loss_and_gradients(family, caplog):
     apart = padded_batch()
     ids, real = apart["input_ids"], apart["attention_mask"]
     packed = {
-        "input_ids": torch.stack([torch.cat([ids[1, :4], ids[2, :6]]), torch.cat([ids[0], ids[0, :1]])]),
+        "input_ids": torch.stack(
+            [torch.cat([ids[1, :4], ids[2, :6]]), torch.cat([ids[0], ids[0, :1]])]
+        ),
         "attention_mask": torch.arange(10) < torch.tensor([[10], [9]]),
         "position_ids": torch.tensor([[*range(4), *range(6)], [*range(9), 0]]),
     }
@@ -220,7 +222,9 @@ def test_an_archive_opens_without_the_folder_it_came_from(family):
         assert evaluated[key] == pytest.approx(runs.metrics("run")[f"best_validation_{key}"])
 
 
-@pytest.mark.parametrize("family, rows", [("gpt_neox", 384), ("bert", len(tiny.masked_tokenizer()))])
+@pytest.mark.parametrize(
+    "family, rows", [("gpt_neox", 384), ("bert", len(tiny.masked_tokenizer()))]
+)
 def test_an_added_token_starts_at_the_mean_of_its_pieces(family, rows):
     name = tiny.folder(family, vocab_size=rows)
     before = TransformerLanguageModel(Vocabulary.empty(), name)

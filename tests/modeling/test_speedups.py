@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from allennlp_finetune.modeling.speedups import attention, dropout
 from tests import runs, tiny
@@ -71,8 +73,8 @@ def test_the_whole_fast_path_equals_the_plain_one_when_nothing_is_dropped(
     batch = padded_batch()
     batch["attention_mask"] |= not padded
     found = []
-    for settings in ({"dropout": 0.1}, {"speedups": False}):
-        model = tiny.language_model(family, **settings)
+    for keys in ({"dropout": 0.1}, {"speedups": False}):
+        model = tiny.language_model(family, **keys)
         model.mask_seed = 1
         loss = model(**batch)["loss"]
         found.append({"loss": loss.detach(), **gradients(model, loss)})
@@ -84,7 +86,8 @@ def test_the_whole_fast_path_equals_the_plain_one_when_nothing_is_dropped(
 def test_one_key_turns_all_off_and_the_run_is_the_same(key):
     common = {"trainer.grad_norm": 0.5, "trainer.optimizer.base.eps": 1e-3}
     fast, plain = (
-        runs.build(runs.lm_config({**common, **off}), f"run{len(off)}") for off in ({}, {key: False})
+        runs.build(runs.lm_config({**common, **off}), f"run{len(off)}")
+        for off in ({}, {key: False})
     )
     for run in (fast, plain):
         run.trainer.train()
@@ -104,3 +107,61 @@ def test_other_models_in_the_process_are_left_alone(monkeypatch):
     tiny.language_model("gpt2", dropout=0.1)(ids)
     monkeypatch.setattr(attention, "attend", pytest.fail)
     assert tiny.model("gpt2", dropout=0.1).train()(ids).logits.isfinite().all()
+
+
+def prompts_with_a_shared_start(lengths, shared):
+    ids = torch.randint(5, 60, (len(lengths), max(lengths)))
+    ids[:, :shared] = ids[0, :shared].clone()
+    places = torch.arange(max(lengths))
+    real = places < torch.tensor(lengths)[:, None]
+    targets = real & (places >= shared) & (torch.rand(ids.shape) < 0.5)
+    return {"input_ids": ids, "attention_mask": real, "target_mask": targets}
+
+
+def positions_computed(model, batch):
+    sizes = []
+    embedding = model.transformer.get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, args, __: sizes.append(args[0].numel())):
+        return model(**batch)["loss"], sizes[0]
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma2"])
+def test_repacking_changes_no_loss_and_no_gradient(family):
+    fast, plain = (tiny.language_model(family, speedups=on) for on in (True, False))
+    saved = []
+
+    @given(st.lists(st.integers(7, 30), min_size=1, max_size=6), st.integers(0, 6))
+    @settings(max_examples=15)
+    def check(lengths, shared):
+        batch = prompts_with_a_shared_start(lengths, shared)
+        (ours, fewer), (theirs, every) = (positions_computed(m, batch) for m in (fast, plain))
+        saved.append(every - fewer)
+        torch.testing.assert_close(ours, theirs)
+        assert runs.largest_difference(gradients(fast, ours), gradients(plain, theirs)) < 1e-5
+
+    check()
+    assert sum(saved) > 100
+
+
+@pytest.mark.current
+def test_a_start_is_shared_only_without_dropout_and_within_the_window():
+    batch = prompts_with_a_shared_start([12] * 4, 10)
+    batch["target_mask"] = (torch.arange(12) == 11).expand(4, -1)
+    noisy = tiny.language_model("gpt2", dropout=0.1)
+    assert positions_computed(noisy, batch)[1] == 48
+    assert positions_computed(noisy.eval(), batch)[1] == 24
+    windowed = tiny.language_model("gemma2", config_overrides={"sliding_window": 8})
+    assert positions_computed(windowed, batch)[1] == 48
+
+
+def test_only_layers_past_the_last_attention_are_pruned():
+    last = "distilbert.transformer.layer.1."
+    names = ["attention.q_lin", "attention.out_lin", "ffn.lin1", "ffn.lin2"]
+    model = tiny.language_model("distilbert")
+    assert model.traits.prunable_layers == [*(last + name for name in names), "vocab_transform"]
+    assert tiny.language_model("albert").traits.prunable_layers == ["predictions.dense"]
+    rows = []
+    layer = model.transformer.get_submodule(last + "ffn.lin1")
+    layer.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+    assert [model(**padded_batch())["num_tokens"]] == rows

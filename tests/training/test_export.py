@@ -37,7 +37,9 @@ def test_the_export_has_the_best_weights_and_the_frozen_ones_untouched(family, t
     assert any(".1." in name for name in moved)
     assert not any(word in name for name in moved for word in (".0.", "embeddings", "wte", "wpe"))
     text = "the cat sat"
-    tokenizers = map(transformers.AutoTokenizer.from_pretrained, ["run/transformer", tiny.folder(family)])
+    tokenizers = map(
+        transformers.AutoTokenizer.from_pretrained, ["run/transformer", tiny.folder(family)]
+    )
     assert len({tuple(tokenizer.encode(text)) for tokenizer in tokenizers}) == 1
     original = transformers.AutoConfig.from_pretrained(tiny.folder(family)).to_dict()
     assert {k for k, v in exported.config.to_dict().items() if original.get(k) != v} <= {

@@ -141,7 +141,9 @@ def test_sigkill_at_ten_random_moments():
     assert not list(Path("run").glob(".*.partial"))
     for path in Path("unbroken/transformer").glob("*model.*"):
         assert path.read_bytes() == Path("run/transformer", path.name).read_bytes()
-    steps = [Path(f, "record.jsonl").read_text().count('"kind": "step"') for f in ("run", "unbroken")]
+    steps = [
+        Path(f, "record.jsonl").read_text().count('"kind": "step"') for f in ("run", "unbroken")
+    ]
     assert steps == [12, 12]
 
 
@@ -224,7 +226,9 @@ def test_stops_after_an_unfreeze_through_the_real_command(trainer):
     # Step 5 follows the checkpoint at the end of epoch 0, and step 7 one inside epoch 1.
     for step, flags in ((5, []), (7, ["--recover"])):
         environment = {**os.environ, "SABOTAGE": f"SIGKILL {step}", "PYTHONPATH": str(runs.ROOT)}
-        result = runs.train_by_command(config, "run", *SABOTEUR, *flags, env=environment, check=False)
+        result = runs.train_by_command(
+            config, "run", *SABOTEUR, *flags, env=environment, check=False
+        )
         assert result.returncode == -signal.SIGKILL, result.stderr[-2000:]
     assert "Stage 1 of 2" in result.stdout and "Stage 0" not in result.stdout
     runs.train(config, "run", recover=True)

@@ -102,7 +102,9 @@ def test_default_list_and_dict_schedules_are_the_same_run():
 
 
 def test_a_list_with_long_stages_equals_its_dict():
-    listed, counts = run_four_modules(22, schedule=["linear", ["lstm", "front"]], epochs_per_stage=10)
+    listed, counts = run_four_modules(
+        22, schedule=["linear", ["lstm", "front"]], epochs_per_stage=10
+    )
     assert counts == [1] * 10 + [2] * 10 + [4] * 2
     by_epoch = run_four_modules(22, schedule={"linear": 10, "lstm": 20, "front": 20})[0]
     assert not runs.moved(listed, by_epoch)

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+CLASSIC_PYTHON ?= $(shell sh scripts/find_python310.sh)
+BIN := .venv/bin
+HOST := allennlp==2.10.1
+
+.PHONY: install data demo test test-classic lint bench
+
+install: .venv/.installed
+
+# AllenNLP's own pins no longer resolve, so it comes second and without them.
+.venv/.installed: setup.py constraints.txt allennlp_compat.pth
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[lora,parquet,report,test,lint]"
+	$(BIN)/pip install --quiet --no-deps $(HOST)
+	touch $@
+
+.venv/.bench: .venv/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	touch $@
+
+.venv-classic/.installed: setup.py allennlp_compat.pth
+	test -x .venv-classic/bin/python || "$(CLASSIC_PYTHON)" -m venv .venv-classic
+	.venv-classic/bin/pip install --quiet --upgrade pip
+	.venv-classic/bin/pip install --quiet -e ".[classic,test]"
+	touch $@
+
+data: data/reference.txt
+
+data/reference.txt: scripts/make_demo_data.py
+	$(PYTHON) scripts/make_demo_data.py data
+
+demo: install data
+	$(BIN)/allennlp train training_config/causal_lm.jsonnet -s runs/demo --force
+	@$(BIN)/python scripts/show_demo_result.py runs/demo
+
+test: install
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-classic: .venv-classic/.installed
+	.venv-classic/bin/python -m pytest -q -n 2 --dist worksteal -m "not current"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench data
+	$(BIN)/python -m benchmarks.training_speed $(BENCH_FLAGS)

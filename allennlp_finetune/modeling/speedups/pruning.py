@@ -1,0 +1,63 @@
+"""Past the last attention, positions do not mix, so only those with a target need computing."""
+
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_MOST_POSITIONS_KEPT = 0.75
+
+
+def find_prunable(transformer: Any, inputs: dict[str, Any]) -> list[str]:
+    """The linear layers whose output reaches a position's logits from that position alone."""
+    outputs: dict[str, list[Tensor]] = {}
+
+    def make_leaf(module: Any, args: Any, output: Tensor) -> Tensor:
+        return output.detach().requires_grad_().clone()  # so that frozen layers have gradients too
+
+    with ExitStack() as stack, torch.enable_grad():
+        stack.enter_context(transformer.get_input_embeddings().register_forward_hook(make_leaf))
+        for name, module in transformer.named_modules():
+            is_linear = type(module) is torch.nn.Linear or type(module).__name__ == "Conv1D"
+            if is_linear and module is not transformer.get_output_embeddings():
+                seen = outputs.setdefault(name, [])
+                hook = module.register_forward_hook(lambda *call, seen=seen: seen.append(call[2]))
+                stack.enter_context(hook)
+        watched = inputs["input_ids"].size(1) // 2
+        objective = transformer(**inputs).logits[:, watched].float().square().sum()
+        once = {
+            name: seen[0]
+            for name, seen in outputs.items()
+            if len(seen) == 1
+            and seen[0].requires_grad
+            and seen[0].shape[:-1] == inputs["input_ids"].shape
+        }
+        if not once:
+            return []
+        gradients = torch.autograd.grad(objective, list(once.values()), allow_unused=True)
+    return [
+        name
+        for name, gradient in zip(once, gradients)
+        if gradient is not None and gradient[0].ne(0).any(1).nonzero().tolist() == [[watched]]
+    ]
+
+
+@contextmanager
+def only_at(transformer: Any, layers: Sequence[str], is_needed: Tensor) -> Iterator[None]:
+    """Have these layers compute the rows where `is_needed`, and give zeros elsewhere."""
+    rows = is_needed.flatten().nonzero()[:, 0]
+
+    def gather(module: Any, args: tuple[Tensor]) -> Tensor:
+        return args[0].flatten(0, 1).index_select(0, rows)
+
+    def scatter(module: Any, args: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(is_needed.numel(), output.size(-1)).index_copy_(0, rows, output)
+        return whole.view(*is_needed.shape, -1)
+
+    with ExitStack() as stack:
+        if 0 < len(rows) <= _MOST_POSITIONS_KEPT * is_needed.numel():
+            for layer in map(transformer.get_submodule, layers):
+                stack.enter_context(layer.register_forward_pre_hook(gather))
+                stack.enter_context(layer.register_forward_hook(scatter))
+        yield

@@ -1,0 +1,81 @@
+"""Lays a causal batch out again so that no position is computed for nothing, or twice.
+
+Padding goes, and so does all after a record's last label. A start that all records share, such as
+a system prompt, is computed once in each row and seen by every record there:
+
+    before   S S a a . | S S b b b | S S c . .
+    after    S S a a c | S S b b b          with positions 0 1 2 3 2 | 0 1 2 3 4
+"""
+
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from allennlp_finetune.modeling.objectives import NO_TARGET
+
+# An explicit attention mask has a cost, which a smaller saving would not repay.
+_MOST_POSITIONS_KEPT = 0.9
+
+
+class Repacked(NamedTuple):
+    inputs: dict[str, Any]
+    labels: Tensor
+
+
+def _records(ids: Tensor, labels: Tensor, position_ids: Optional[Tensor]) -> list[Tensor]:
+    """Each record up to its last label, as a (2, length) tensor of ids and labels."""
+    if position_ids is None:
+        position_ids = torch.arange(ids.size(1)).expand_as(ids)
+    starts = (position_ids.flatten() == 0).nonzero()[1:, 0].tolist()
+    records = []
+    for record in torch.stack([ids.flatten(), labels.flatten()]).tensor_split(starts, dim=1):
+        labelled = (record[1] != NO_TARGET).nonzero()
+        if len(labelled):
+            records.append(record[:, : int(labelled[-1]) + 1])
+    return records
+
+
+def _shared_length(records: list[Tensor]) -> int:
+    """How many tokens all records start with, before any of them has a label."""
+    starts = torch.stack([record[:, : min(r.size(1) for r in records)] for record in records])
+    is_shared = ((starts[:, 0] == starts[0, 0]) & (starts[:, 1] == NO_TARGET)).all(0)
+    return int(is_shared.cumprod(0).sum())
+
+
+def repack(
+    inputs: dict[str, Any], labels: Tensor, may_share: bool, dtype: torch.dtype
+) -> Optional[Repacked]:
+    """None where little would be saved. With dropout, a shared start would share its noise."""
+    ids = inputs["input_ids"]
+    records = _records(ids, labels, inputs.get("position_ids"))
+    if not records:
+        return None
+    shared = _shared_length(records) if may_share else 0
+    records.sort(key=lambda record: -record.size(1))
+    own_tokens = sum(record.size(1) - shared for record in records)
+    rows: list[list[Tensor]] = [[] for _ in range(-(-own_tokens // (ids.size(1) - shared)))]
+    lengths = [shared] * len(rows)
+    for record in records:
+        shortest = lengths.index(min(lengths))
+        rows[shortest].append(record)
+        lengths[shortest] += record.size(1) - shared
+    shape = (len(rows), max(lengths))
+    if shape[0] * shape[1] > _MOST_POSITIONS_KEPT * ids.numel():
+        return None
+
+    # The shared start is record 0, and the padding is record -1.
+    new_ids, positions = ids.new_zeros(shape), ids.new_zeros(shape)
+    new_labels, owners = ids.new_full(shape, NO_TARGET), ids.new_full(shape, -1)
+    for row, members in enumerate(rows):
+        pieces = [(records[0][:, :shared], 0)] + [(r[:, shared:], shared) for r in members]
+        start = 0
+        for owner, (piece, first_position) in enumerate(pieces):
+            place = row, slice(start, start + piece.size(1))
+            new_ids[place], new_labels[place], owners[place] = piece[0], piece[1], owner
+            positions[place] = first_position + torch.arange(piece.size(1))
+            start += piece.size(1)
+    sees = ((owners[:, :, None] == owners[:, None]) | (owners == 0)[:, None]).tril()
+    mask = torch.zeros(sees.shape, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
+    layout = {"input_ids": new_ids, "position_ids": positions, "attention_mask": mask[:, None]}
+    return Repacked({**inputs, **layout}, new_labels)

@@ -1,0 +1,168 @@
+"""`allennlp train` beside the Hugging Face Trainer and TRL's SFTTrainer, in fp32 on the CPU.
+
+Each runs in a process of its own. They take turns, one step a round, and ratios are of medians.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.turns import Contender
+from benchmarks.workloads import Workload, baseline_command, our_command
+
+GPT2 = "distilbert/distilgpt2"
+BERT = "distilbert/distilbert-base-uncased"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FROZEN = "ours, embeddings and 4 blocks frozen"
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+# The first counted step follows one that made the optimizer's state and warmed the allocator.
+WARM_UP_STEPS = 1
+
+
+def comparisons(text: str, chats: str) -> dict[str, tuple[Workload, list[str]]]:
+    large = Workload(GPT2, text, 0.1, rows=8, length=512)
+    return {
+        "smoothed": (Workload(GPT2, text, 0.1), ["Trainer", FROZEN]),
+        "unsmoothed": (Workload(GPT2, text), ["Trainer", "TRL"]),
+        "masked": (Workload(BERT, text, 0.1), ["Trainer"]),
+        "chats": (Workload(SMOL, chats), ["Trainer", "TRL"]),
+        "memory": (large, ["Trainer"]),
+        "checkpointed": (dataclasses.replace(large, checkpointing=True), ["Trainer"]),
+    }
+
+
+def matmul_rate() -> float:
+    """FLOPs a second of `torch.mm` on large square matrices."""
+    factor, product = torch.randn(2048, 2048), torch.empty(2048, 2048)
+    torch.mm(factor, factor.t(), out=product)
+    started = time.perf_counter()
+    for _ in range(8):
+        torch.mm(factor, factor.t(), out=product)
+    return 8 * 2 * 2048**3 / (time.perf_counter() - started)
+
+
+def gpt2_flops_per_token(length: int, frozen_blocks: int = 0) -> float:
+    """2 for each weight forward, and as much for each of the two gradients that are needed."""
+    config = transformers.AutoConfig.from_pretrained(GPT2)
+    block = 12 * config.n_embd**2 + length * config.n_embd  # causal attention sees half the keys
+    trained = config.n_layer - frozen_blocks
+    output = (4 if frozen_blocks else 6) * config.vocab_size * config.n_embd
+    return (2 * frozen_blocks + 6 * trained) * block + output
+
+
+def start(name: str, work: Workload, batches: list[Any], folder: Path) -> Contender:
+    if not name.startswith("ours"):
+        return Contender(baseline_command(name, work, folder, batches=batches))
+    if name == FROZEN:
+        work = dataclasses.replace(work, freezing={"embeddings_lr": 0.0, "layer_fix": 4})
+    config = work.config()
+    config["trainer"]["callbacks"] = [{"type": "take_turns"}]
+    return Contender(our_command(config, folder))
+
+
+def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
+    batches = work.batches(work.config()["train_data_path"], WARM_UP_STEPS + rounds)
+    contenders: dict[str, Contender] = {}
+    rates = []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for index, name in enumerate(["ours", *others]):
+                contenders[name] = start(name, work, batches, Path(folder, str(index)))
+            for _ in range(rounds):
+                for contender in contenders.values():
+                    contender.step()
+                rates.append(matmul_rate())
+        finally:
+            for contender in contenders.values():
+                contender.stop()
+
+    unit = "targets" if title == "chats" else "tokens"
+    sizes = [
+        int((batch["labels"] != -100 if unit == "targets" else batch["attention_mask"]).sum())
+        for batch in batches[WARM_UP_STEPS:]
+    ]
+    speeds, peaks = {}, {}
+    print(f"\n{title}: {work.model_name}, {work.rows} x {work.length}, smoothing {work.smoothing}")
+    for name, contender in contenders.items():
+        each = [size / step["seconds"] for size, step in zip(sizes, contender.steps)]
+        speeds[name] = statistics.median(each)
+        peaks[name] = statistics.median(step["peak"] for step in contender.steps)
+        print(
+            f"  {name}: {speeds[name]:.0f} {unit} a second ({min(each):.0f} to {max(each):.0f}), "
+            f"peak {peaks[name] / 1e9:.2f} GB"
+        )
+    for name in others:
+        if name == FROZEN:
+            flop_ratio = gpt2_flops_per_token(work.length) / gpt2_flops_per_token(work.length, 4)
+            gain = speeds[name] / speeds["ours"]
+            print(f"  frozen / ours: speed {gain:.2f}x, FLOPs {flop_ratio:.2f}x")
+        else:
+            print(
+                f"  ours / {name}: speed {speeds['ours'] / speeds[name]:.2f}x, "
+                f"memory {peaks['ours'] / peaks[name]:.2f}x"
+            )
+    if work.model_name == GPT2 and not work.checkpointing:
+        rate = statistics.median(rates)
+        share = speeds["ours"] * gpt2_flops_per_token(work.length) / rate
+        print(f"  ours / the matmul limit ({rate / 1e9:.0f} GFLOP/s): {share:.0%}", flush=True)
+
+
+def compare_perplexity(text: str, length: int, steps: int = 50) -> None:
+    work = Workload(GPT2, text, 0.1, length=length, overrides=NO_DROPOUT)
+    config = work.config()
+    config["train_data_path"] = [f"{path}#train" for path in config["train_data_path"][:1]]
+    config["validation_data_path"] = f"{text}#validation"
+    batches = work.batches(config["train_data_path"], steps)
+    validation = work.batches(config["validation_data_path"], 8)
+    config["validation_dataset_reader"] = {
+        **config["dataset_reader"],
+        "max_instances": 8 * work.rows,
+    }
+    config["dataset_reader"]["max_instances"] = steps * work.rows
+    config["trainer"]["checkpointer"] = None
+    with tempfile.TemporaryDirectory() as name:
+        ours, theirs = Path(name, "ours"), Path(name, "theirs")
+        for command in (
+            our_command(config, ours),
+            baseline_command("Trainer", work, theirs, batches=batches, validation=validation),
+        ):
+            subprocess.run(command, check=True, capture_output=True)
+        our_value, their_value = (
+            json.loads((folder / "metrics.json").read_text())["validation_perplexity"]
+            for folder in (ours / "run", theirs)
+        )
+    print(
+        f"\nperplexity after {len(batches)} steps of {work.rows} x {length} with no dropout: ours "
+        f"{our_value:.4f}, Trainer {their_value:.4f} ({our_value / their_value - 1:+.4%})"
+    )
+
+
+def main() -> None:
+    names = [*comparisons("", ""), "perplexity"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--text", default="data/reference.txt")
+    parser.add_argument("--chats", default="data/chats.jsonl")
+    parser.add_argument("--perplexity-length", type=int, default=64)
+    args = parser.parse_args()
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{torch.get_num_threads()} threads, {versions}")
+    for name, (work, others) in comparisons(args.text, args.chats).items():
+        if name in args.only:
+            compare(name, work, others, args.rounds)
+    if "perplexity" in args.only:
+        compare_perplexity(args.text, args.perplexity_length)
+
+
+if __name__ == "__main__":
+    main()

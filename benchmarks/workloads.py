@@ -1,0 +1,98 @@
+"""One description of a piece of work, as our config and as the baselines' batches."""
+
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+RATE = 5e-5
+WEIGHT_DECAY = 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    model_name: str
+    data: str
+    smoothing: float = 0.0
+    rows: int = 4
+    length: int = 256
+    checkpointing: bool = False
+    #: Keys for the model's config, and for our optimizer.
+    overrides: dict[str, Any] = field(default_factory=dict)
+    freezing: dict[str, Any] = field(default_factory=dict)
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "dataset_reader": {
+                "type": "transformer_lm",
+                "model_name": self.model_name,
+                "max_length": self.length,
+                "packing": True,
+            },
+            # Repeated, so that a small file lasts for every round within one epoch.
+            "train_data_path": [self.data] * (1 + 400_000 // Path(self.data).stat().st_size),
+            "model": {
+                "type": "transformer_lm",
+                "model_name": self.model_name,
+                "label_smoothing": self.smoothing,
+                "gradient_checkpointing": self.checkpointing,
+                "config_overrides": self.overrides,
+            },
+            "data_loader": {"batch_size": self.rows},
+            "trainer": {
+                "type": "finetune",
+                "num_epochs": 1,
+                "cuda_device": -1,
+                "grad_norm": 1.0,
+                "optimizer": {
+                    "type": "transformer",
+                    "base": {"type": "adamw", "lr": RATE, "weight_decay": WEIGHT_DECAY},
+                    "no_decay": True,
+                    **self.freezing,
+                },
+                "learning_rate_scheduler": {"type": "cosine_annealing"},
+            },
+        }
+
+    def batches(self, data_path: Any, count: int) -> list[dict[str, Any]]:
+        """Our reader's first batches, in the form that transformers' models take."""
+        from allennlp.common import Params
+        from allennlp.data import DataLoader, DatasetReader, Vocabulary
+
+        import allennlp_finetune
+        from allennlp_finetune.modeling.objectives import Masker, Rows
+
+        keys = {**self.config()["dataset_reader"], "max_instances": count * self.rows}
+        reader = DatasetReader.from_params(Params(keys))
+        assert isinstance(reader, allennlp_finetune.TransformerLanguageModelReader)
+        loader = DataLoader.from_params(
+            Params({"batch_size": self.rows, "quiet": True}), reader=reader, data_path=data_path
+        )
+        loader.index_with(Vocabulary.empty())
+        batches = []
+        for rows in (Rows(**batch) for batch in loader):
+            ids, labels = rows.input_ids, rows.input_ids.masked_fill(~rows.target_mask, -100)
+            if reader.objective == "masked":
+                ids, labels = Masker(reader.tokenizer, 0.15)(rows, seed=0)
+            batch = {"input_ids": ids, "labels": labels, "attention_mask": rows.attention_mask}
+            if rows.position_ids is not None:
+                batch["position_ids"] = rows.position_ids
+            batches.append(batch)
+        return batches
+
+
+def our_command(config: dict[str, Any], folder: Path) -> list[str]:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    train = ["train", str(folder / "config.json"), "-s", str(folder / "run")]
+    packages = ["allennlp_finetune", "benchmarks.turn_callback"]
+    return [sys.executable, "-m", "allennlp", *train, *(f"--include-package={p}" for p in packages)]
+
+
+def baseline_command(library: str, work: Workload, folder: Path, **job: Any) -> list[str]:
+    import torch
+
+    folder.mkdir()
+    torch.save({"library": library, "work": vars(work), **job}, folder / "job.pt")
+    return [sys.executable, "-m", "benchmarks.baseline", str(folder / "job.pt")]

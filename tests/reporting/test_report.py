@@ -1,0 +1,100 @@
+import base64
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from allennlp_finetune.reporting.page import render_page
+from allennlp_finetune.reporting.runs import RunError, load_runs
+from tests import runs, tiny
+
+STAGED = {"trainer.callbacks": [{"type": "gradual_unfreeze"}], "trainer.validate_first": True}
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.links, self.charts = set(), "", [], {}
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
+        self.tags.add(tag)
+        self.links += [attributes[key] for key in ("src", "href") if key in attributes]
+        if tag == "img":
+            svg = base64.b64decode(attributes["src"].partition(",")[2])
+            self.charts[attributes["alt"]] = " ".join(ElementTree.fromstring(svg).itertext())
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def record(folder, kind):
+    lines = map(json.loads, Path(folder, "record.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
+
+
+def test_the_record_holds_each_parts_true_distance_rate_and_stage():
+    model = runs.train(runs.lm_config(STAGED)).transformer
+    start = runs.copy_weights(tiny.model("gpt2"))
+    now = {n.removeprefix("transformer."): w for n, w in runs.last_weights("run").items()}
+    block = [name for name in runs.copy_weights(model) if ".h.1." in name]
+    distance = sum((now[name] - start[name]).square().sum() for name in block)
+    expected = (distance / sum(start[name].square().sum() for name in block)).sqrt()
+    parts = record("run", "parts")
+    assert parts[-1]["drift"]["layer.1"] == pytest.approx(float(expected), rel=1e-4)
+    assert parts[-1]["drift"]["embeddings"] == 0
+    assert [line["rates"]["layer.0"] for line in parts] == [0] * 4 + [0.01] * 4
+    assert [(line["step"], line["stage"]) for line in record("run", "stage")] == [(4, 1)]
+
+
+@pytest.mark.current
+def test_an_adapter_counts_as_the_change_that_it_makes():
+    model = runs.train(runs.lm_config({"model.lora": {"r": 2}, "trainer.num_epochs": 1}))
+    change = model.transformer.transformer.h[0].attn.c_attn.get_delta_weight("default").detach()
+    size = sum(w.detach().square().sum() for w in tiny.model("gpt2").transformer.h[0].parameters())
+    expected = float(change.norm() / size.sqrt())
+    assert record("run", "parts")[-1]["drift"]["layer.0"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.current
+def test_the_page_is_self_contained_and_names_stay_text():
+    name = "<script>$a_$&"
+    config = runs.lm_config({**STAGED, "dataset_reader.chat_template": "{{ '</pre><b>' }}"})
+    runs.train(config, name)
+    runs.train(runs.lm_config({"trainer.optimizer.layer_fix": 1}), "other")
+    runs.command("report", name, "other", "-o", "pages/report.html", *runs.PLUGIN)
+    page = Page(Path("pages/report.html").read_text())
+    assert not page.tags & {"script", "b"} and name in page.text and "</pre><b>" in page.text
+    assert all(link.startswith("data:") for link in page.links)
+    assert list(page.charts) == [
+        "Loss",
+        "Perplexity",
+        "Accuracy",
+        "Learning rates",
+        "Tokens a second",
+        f"Movement of each part: {name}",
+        "Movement of each part: other",
+    ]
+    assert "final_norm" in page.charts["Movement of each part: other"]
+
+
+@pytest.mark.current
+def test_a_run_in_progress_and_one_with_no_record():
+    runs.train(runs.lm_config(STAGED), "running")
+    runs.train(runs.classifier_config(), "stock")
+    Path("running/metrics.json").unlink()
+    path = Path("running/record.jsonl")
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:5]) + lines[5][:20])
+    page = Page(render_page(load_runs([Path("running")])))
+    assert "at step 2 of 8" in page.text and "Loss" in page.charts
+    page = Page(render_page(load_runs([Path("running"), Path("stock")])))
+    assert "stock has no record" in page.text and "Accuracy" in page.charts
+
+
+def test_a_folder_that_is_no_run():
+    with pytest.raises(RunError, match="has no config.json"):
+        load_runs([Path()])

@@ -1,0 +1,68 @@
+import ast
+import inspect
+import re
+
+import pytest
+from allennlp.common import Registrable
+from allennlp.training import GradientDescentTrainer
+
+import allennlp_finetune
+from allennlp_compat.patch import PATCHES
+from tests.runs import ROOT
+
+# What AllenNLP hands a constructor by itself.
+SUPPLIED = {
+    *"self kwargs vocab model model_parameters optimizer serialization_dir dataset_reader".split(),
+    *"num_epochs num_steps_per_epoch frozen".split(),
+}
+COMPONENTS = [
+    (base.__name__, name, getattr(component, constructor or "__init__"))
+    for base, registered in Registrable._registry.items()
+    for name, (component, constructor) in registered.items()
+    if component.__module__.startswith("allennlp_finetune") and base.__name__ != "Subcommand"
+]
+
+
+def section(heading):
+    text = (ROOT / "docs/reference.md").read_text()
+    (found,) = (part for part in text.split("\n## ") if re.match(heading, part))
+    return found
+
+
+@pytest.mark.parametrize(
+    "kind, name, constructor",
+    [*COMPONENTS, ("Module", "LanguageModelHead", allennlp_finetune.LanguageModelHead)],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_reference_has_every_key(kind, name, constructor):
+    keys = set(inspect.signature(constructor).parameters) - SUPPLIED
+    if kind == "Trainer":
+        keys -= set(inspect.signature(GradientDescentTrainer.from_partial_objects).parameters)
+    word = re.findall("[A-Z][a-z]+", kind)[-1]
+    first_cells = " ".join(re.findall(r"^\|([^|]*)\|", section(f"{word} `{name}`"), re.M))
+    assert {key for key in keys if f"`{key}`" not in first_cells} == set()
+
+
+def test_the_install_page_lists_every_patch():
+    text = (ROOT / "docs/install.md").read_text()
+    assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in text] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_packages_import_one_another_as_the_architecture_page_says():
+    allowed = {"training": {"planning", "modeling"}, "reporting": {"planning"}}
+    allowed.update(planning=set(), modeling=set(), data=set())
+    for room, others in allowed.items():
+        for path in (ROOT / "allennlp_finetune" / room).rglob("*.py"):
+            nodes = ast.walk(ast.parse(path.read_text()))
+            modules = [node.module.split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
+            used = {parts[1] for parts in modules if parts[0] == "allennlp_finetune" and parts[1:]}
+            assert used & {*allowed, "commands"} <= {room, *others}, path
+            assert room != "planning" or all(parts[0] != "allennlp" for parts in modules), path
+    compat = ROOT.glob("allennlp_compat/**/*.py")
+    assert not any(re.search("(from|import) allennlp_finetune", p.read_text()) for p in compat)
