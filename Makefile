@@ -14,6 +14,10 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps $(HOST)
 	touch $@
 
+# Off the path, since AllenNLP would import it in every command. One test adds it.
+.venv/allennlp-models: | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ allennlp-models==2.10.1
+
 .venv/.bench: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	touch $@
@@ -33,7 +37,7 @@ demo: install data
 	$(BIN)/allennlp train training_config/causal_lm.jsonnet -s runs/demo --force
 	@$(BIN)/python scripts/show_demo_result.py runs/demo
 
-test: install
+test: install .venv/allennlp-models
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-classic: .venv-classic/.installed

@@ -16,6 +16,7 @@ from allennlp_finetune.atomic import atomically
 from allennlp_finetune.pretrained import TokenizerSource
 
 FORMAT = 1
+_GENERATION = "generation_config.json"
 _FOLDER = Path("vocabulary", ".transformer_lm")
 
 
@@ -45,7 +46,7 @@ class Snapshot:
             folder, manifest["model_name"], manifest["objective"], manifest["position_limit"]
         )
 
-    def write(self, source: TokenizerSource, config: Any, tokenizer: Any) -> None:
+    def write(self, source: TokenizerSource, transformer: Any, tokenizer: Any) -> None:
         if self.folder.is_dir():
             return  # a recovered run has it already
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +58,9 @@ class Snapshot:
             "position_limit": self.position_limit,
         }
         with atomically(self.folder) as partial:
-            config.save_pretrained(str(partial / "model"))
+            transformer.config.save_pretrained(str(partial / "model"))
+            if getattr(transformer, "generation_config", None) is not None:
+                transformer.generation_config.to_json_file(partial / "model" / _GENERATION)
             tokenizer.save_pretrained(str(partial / "tokenizer"))
             (partial / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
@@ -69,6 +72,13 @@ class Snapshot:
         config = transformers.AutoConfig.from_pretrained(str(self.folder / "model"))
         config.name_or_path = self.model_name
         return config
+
+    def restore_generation_config(self, transformer: Any) -> None:
+        if (self.folder / "model" / _GENERATION).exists() and hasattr(
+            transformers, "GenerationConfig"
+        ):
+            folder = str(self.folder / "model")
+            transformer.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
     def tokenizer(self) -> Any:
         return transformers.AutoTokenizer.from_pretrained(str(self.folder / "tokenizer"))

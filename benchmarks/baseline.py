@@ -27,7 +27,7 @@ class TakeTurns(transformers.TrainerCallback):
 
 def model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
     # transformers keeps packed records apart only where it gets no attention mask.
-    needs_mask = "position_ids" not in batch and not batch["attention_mask"].all()
+    needs_mask = "position_ids" not in batch
     return {key: value for key, value in batch.items() if key != "attention_mask" or needs_mask}
 
 

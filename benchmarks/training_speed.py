@@ -24,8 +24,6 @@ BERT = "distilbert/distilbert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FROZEN = "ours, embeddings and 4 blocks frozen"
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-# The first counted step follows one that made the optimizer's state and warmed the allocator.
-WARM_UP_STEPS = 1
 
 
 def comparisons(text: str, chats: str) -> dict[str, tuple[Workload, list[str]]]:
@@ -70,14 +68,16 @@ def start(name: str, work: Workload, batches: list[Any], folder: Path) -> Conten
 
 
 def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
-    batches = work.batches(work.config()["train_data_path"], WARM_UP_STEPS + rounds)
+    # Not counted: the step that makes the optimizer's state, and for speed one to grow the heap.
+    warm_up = 1 if title in ("memory", "checkpointed") else 2
+    batches = work.batches(work.config()["train_data_path"], warm_up + rounds)
     contenders: dict[str, Contender] = {}
     rates = []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for index, name in enumerate(["ours", *others]):
                 contenders[name] = start(name, work, batches, Path(folder, str(index)))
-            for _ in range(rounds):
+            for _ in range(warm_up - 1 + rounds):
                 for contender in contenders.values():
                     contender.step()
                 rates.append(matmul_rate())
@@ -88,14 +88,15 @@ def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
     unit = "targets" if title == "chats" else "tokens"
     sizes = [
         int((batch["labels"] != -100 if unit == "targets" else batch["attention_mask"]).sum())
-        for batch in batches[WARM_UP_STEPS:]
+        for batch in batches[warm_up:]
     ]
     speeds, peaks = {}, {}
     print(f"\n{title}: {work.model_name}, {work.rows} x {work.length}, smoothing {work.smoothing}")
     for name, contender in contenders.items():
-        each = [size / step["seconds"] for size, step in zip(sizes, contender.steps)]
+        steps = contender.steps[-rounds:]
+        each = [size / step["seconds"] for size, step in zip(sizes, steps)]
         speeds[name] = statistics.median(each)
-        peaks[name] = statistics.median(step["peak"] for step in contender.steps)
+        peaks[name] = statistics.median(step["peak"] for step in steps)
         print(
             f"  {name}: {speeds[name]:.0f} {unit} a second ({min(each):.0f} to {max(each):.0f}), "
             f"peak {peaks[name] / 1e9:.2f} GB"

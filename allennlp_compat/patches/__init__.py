@@ -2,6 +2,7 @@
 
 from allennlp_compat.patches import (  # noqa: F401
     host,
+    model_collection,
     optional_packages,
     stored_weights,
     torch_changes,

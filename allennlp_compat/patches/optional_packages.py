@@ -11,6 +11,9 @@ INSTALL_COMMANDS = {
     "torchvision": "pip install torchvision",
     "fairscale": "pip install fairscale",
     "wandb": "pip install wandb",
+    "conllu": "pip install conllu",
+    "ftfy": "pip install ftfy",
+    "word2number": "pip install word2number",
 }
 
 
@@ -62,7 +65,10 @@ def _on_failed_import(
     "allennlp.nn.checkpoint.fairscale_checkpoint_wrapper",
     "allennlp.nn.parallel.fairscale_fsdp_accelerator",
     "allennlp.training.callbacks.wandb",
-    reason="torchvision and fairscale are imported at start-up, though few runs use them or wandb",
+    "allennlp_models.generation.dataset_readers.cnn_dm",
+    "allennlp_models.rc.dataset_readers.drop",
+    "allennlp_models.structured_prediction.dataset_readers.universal_dependencies",
+    reason="torchvision, fairscale and others are imported at start-up, though few runs use them",
     before=True,
 )
 def optional_imports(module: ModuleType) -> None:

@@ -74,7 +74,7 @@ class DocumentEncoder:
 
     def _text_pieces(self, records: Iterable[Record]) -> Iterator[tuple[str, bool, Optional[int]]]:
         """(text, whether it starts its document, the record's line if it ends it)."""
-        for line, _, content in records:
+        for line, _, content, _ in records:
             if isinstance(content, str) and len(content) <= 2 * PIECE_CHARACTERS:
                 yield content, True, line
                 continue
@@ -134,7 +134,7 @@ class DocumentEncoder:
         return documents
 
     def encode_chat(self, record: Record) -> np.ndarray:
-        ids, offsets, spans = self.chat.encode(record.content)
+        ids, offsets, spans = self.chat.encode(record.content, record.tools)
         tokens = np.array(ids, dtype=np.int32)
         return np.where(overlaps(offsets, spans), tokens, ~tokens)
 

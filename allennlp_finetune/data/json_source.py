@@ -129,8 +129,18 @@ def _array_items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
 def read_json_values(path: Path, encoding: Optional[str]) -> Iterator[tuple[int, Any]]:
     """(first line, value) of each record."""
     scanner = _Scanner(path, encoding)
+    has_listed_strings = False
     while scanner.peek():
-        if scanner.peek() == "[":
-            yield from _array_items(scanner)
-        else:
+        if has_listed_strings:
+            raise data_error(
+                path,
+                scanner.line,
+                "the records are lists of strings, which could be texts, words or pairs. Make "
+                "each an object, with 'text', or with 'prompt' and 'completion'.",
+            )
+        if scanner.peek() != "[":
             yield scanner.line, scanner.value()
+            continue
+        for line, value in _array_items(scanner):
+            has_listed_strings = has_listed_strings or isinstance(value, str)
+            yield line, value

@@ -77,10 +77,10 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         document: str = "line",
         packing: Optional[bool] = None,
         stride: Optional[int] = None,
-        text_key: str = "text",
-        prompt_key: str = "prompt",
-        completion_key: str = "completion",
-        messages_key: str = "messages",
+        text_key: Optional[str] = None,
+        prompt_key: Optional[str] = None,
+        completion_key: Optional[str] = None,
+        messages_key: Optional[str] = None,
         chat_template: Optional[str] = None,
         parse_special_tokens: bool = False,
         format: Optional[str] = None,
@@ -112,6 +112,7 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
             config = load_config(model_name)
             self.tokenizer, self.objective = source.load(), find_objective(config, objective)
             limit = position_limit(config)
+        self.chat_template = chat_template
         if chat_template is not None:
             require("{" in chat_template, "chat_template", chat_template, "a Jinja template's text")
             self.tokenizer.chat_template = chat_template
@@ -168,6 +169,10 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
             self._layouts[key] = layout
         return self._layouts[key]
 
+    def split_settings(self) -> dict[str, Any]:
+        """What decides the side that a document falls on."""
+        return {"validation_fraction": self.validation_fraction, **vars(self._options)}
+
     def _own_rows(self, row_count: int) -> range:
         rows = range(row_count)[: self.max_instances]
         if self._distributed_info is not None:
@@ -210,15 +215,19 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
                 found[field.name] = check(request[name], name)
         for wanted in (("messages",), ("prompt", "completion"), ("prompt",), ("text",)):
             if all(name in found for name in wanted):
-                return {name: found[name] for name in wanted}
+                return {"tools": request.get("tools"), **{name: found[name] for name in wanted}}
         raise RecordError(
             f"An input needs 'text', 'prompt' or 'messages', but this one has {list(request)}."
         )
 
     def prompt_ids(self, fields: dict[str, Any]) -> list[int]:
         if "messages" in fields:
-            return self._encoder.chat.prompt_ids(fields["messages"])
+            return self._encoder.chat.prompt_ids(fields["messages"], fields.get("tools"))
         return self._encoder.prompt_ids(fields["prompt"])
+
+    def end_ids(self, is_chat: bool) -> list[int]:
+        """The tokens that training taught the model to end a completion or a reply with."""
+        return self._encoder.closing + (self._encoder.chat.end_of_turn_ids() if is_chat else [])
 
     def instances_of(self, fields: dict[str, Any]) -> list[Instance]:
         """The rows of one record, made as in training."""
@@ -226,7 +235,7 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
             record = Record(0, "text", fields["text"])
             tokens = np.concatenate([part.tokens for part in self._encoder.encode_texts([record])])
         elif "messages" in fields:
-            record = Record(0, "chat", fields["messages"])
+            record = Record(0, "chat", fields["messages"], fields.get("tools"))
             tokens = self._encoder.encode_chat(record)
         else:
             record = Record(0, "prompt", (fields["prompt"], fields["completion"]))

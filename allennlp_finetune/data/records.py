@@ -8,6 +8,7 @@ from allennlp_finetune.data.errors import excerpt
 from allennlp_finetune.registration import suggestion
 
 _FIELDS_OF_KIND = {"chat": ("messages",), "prompt": ("prompt", "completion"), "text": ("text",)}
+_BESIDE_MESSAGES = ("tools", "system")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_SYNONYMS = {"human": "user", "gpt": "assistant"}
 
@@ -21,6 +22,8 @@ class Record(NamedTuple):
     kind: str
     #: A text (or, for a whole file, an iterator of its blocks), (prompt, completion), or messages.
     content: Any
+    #: The tools that a chat may call, for its template to describe.
+    tools: Any = None
 
 
 def fold(name: Any) -> str:
@@ -29,19 +32,26 @@ def fold(name: Any) -> str:
 
 @dataclass(frozen=True)
 class FieldNames:
-    text: str = "text"
-    prompt: str = "prompt"
-    completion: str = "completion"
-    messages: str = "messages"
+    """The names that the user gave. A field with none goes by its own."""
+
+    text: Optional[str] = None
+    prompt: Optional[str] = None
+    completion: Optional[str] = None
+    messages: Optional[str] = None
+
+    def name_of(self, field: str) -> str:
+        return getattr(self, field, None) or field
 
     def wanted_kinds(self) -> list[str]:
         """A key that the user set says which kind is meant. Else the richest one present wins."""
-        named = [k for k, fs in _FIELDS_OF_KIND.items() if any(getattr(self, f) != f for f in fs)]
+        named = [
+            k for k, fields in _FIELDS_OF_KIND.items() if any(getattr(self, f) for f in fields)
+        ]
         return named or list(_FIELDS_OF_KIND)
 
     def locate(self, field: str, available: Iterable[Any]) -> Optional[Any]:
         """The name that this field has among `available`, in any letter case."""
-        wanted = getattr(self, field)
+        wanted = self.name_of(field)
         matches = [name for name in available if fold(name) == fold(wanted)]
         exact = [name for name in matches if name == wanted]
         if len(exact or matches) > 1:
@@ -56,14 +66,15 @@ class FieldNames:
         for kind in self.wanted_kinds():
             names = [self.locate(field, available) for field in _FIELDS_OF_KIND[kind]]
             if None not in names:
-                return kind, names
+                extras = [self.locate(f, available) for f in _BESIDE_MESSAGES if kind == "chat"]
+                return kind, names + [name for name in extras if name is not None]
         return None
 
     def explain_mismatch(self, available: Iterable[Any]) -> str:
         found = [str(name) for name in available]
         fields = [_FIELDS_OF_KIND[kind] for kind in reversed(self.wanted_kinds())]
-        options = [" with ".join(f"'{getattr(self, field)}'" for field in fs) for fs in fields]
-        absent = [getattr(self, f) for fs in fields for f in fs if getattr(self, f) not in found]
+        options = [" with ".join(f"'{self.name_of(field)}'" for field in fs) for fs in fields]
+        absent = [self.name_of(f) for fs in fields for f in fs if self.name_of(f) not in found]
         hint = next(filter(None, (suggestion(name, found) for name in absent)), "")
         return (
             f"expected {', or '.join(options)}, but the fields are {excerpt(found)}.{hint} "
@@ -106,20 +117,31 @@ def _checked_message(message: Any, place: str) -> dict[str, Any]:
     return {**fields, "role": role, "content": checked_text(content, f"{place}.content")}
 
 
-def checked_messages(value: Any, name: Any) -> list[dict[str, Any]]:
-    if isinstance(value, str):  # a table holds them as JSON in a cell
+def _checked_list(value: Any, name: Any) -> list[Any]:
+    if isinstance(value, str):  # a table holds it as JSON in a cell
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
             pass
     if not isinstance(value, list):
-        raise RecordError(f"'{name}' is {excerpt(value)}, but must be a JSON list of messages.")
+        raise RecordError(f"'{name}' is {excerpt(value)}, but must be a JSON list.")
+    return value
+
+
+def checked_messages(value: Any, name: Any) -> list[dict[str, Any]]:
+    value = _checked_list(value, name)
     return [_checked_message(message, f"{name}[{i}]") for i, message in enumerate(value)]
 
 
 def make_record(line: int, kind: str, names: list[Any], values: list[Any]) -> Record:
     """A null or empty value gives an empty record, which is counted and skipped later."""
     if kind == "chat":
-        return Record(line, kind, checked_messages(values[0] or [], names[0]))
+        messages = checked_messages(values[0] or [], names[0])
+        beside = {fold(name): value for name, value in zip(names[1:], values[1:]) if value}
+        if "system" in beside and messages and messages[0]["role"] != "system":
+            messages.insert(
+                0, {"role": "system", "content": checked_text(beside["system"], "system")}
+            )
+        return Record(line, kind, messages, _checked_list(beside.get("tools", []), "tools") or None)
     texts = [checked_text("" if v is None else v, name) for v, name in zip(values, names)]
     return Record(line, kind, texts[0] if kind == "text" else tuple(texts))

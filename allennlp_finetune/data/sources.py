@@ -54,7 +54,10 @@ def find_format(path: Path, options: SourceOptions) -> str:
         return "json"
     if by_name is not None:
         return by_name
-    if options.fields != FieldNames() or options.delimiter is not None:
+    if (
+        options.fields not in (FieldNames(), FieldNames(text="text"))
+        or options.delimiter is not None
+    ):
         return "csv"  # plain text has no fields to name
     # Excel saves "Unicode text" as a table in a .txt file. Prose has no such row of bare names.
     first = text.strip().partition("\n")[0]
@@ -111,10 +114,10 @@ def _json_cells(path: Path, options: SourceOptions) -> Iterator[Cells]:
     matches: dict[tuple[str, ...], Any] = {}
     for line, value in read_json_values(path, options.encoding):
         if isinstance(value, str) and "text" in fields.wanted_kinds():
-            yield line, "text", [fields.text], [value]
+            yield line, "text", [fields.name_of("text")], [value]
             continue
         if not isinstance(value, dict):
-            example = json.dumps({fields.text: "..."})
+            example = json.dumps({fields.name_of("text"): "..."})
             raise data_error(
                 path, line, f"found {excerpt(value)}, where an object such as {example} belongs."
             )

@@ -69,6 +69,9 @@ class SplitReader(CheckedKeys, DatasetReader):
             raise AttributeError(name)
         return getattr(self.reader, name)
 
+    def split_settings(self) -> dict[str, Any]:
+        return {"validation_fraction": self._validation_fraction}
+
     def _read(self, file_path: Any) -> Iterator[Instance]:
         path, split = parse_split(file_path, self._validation_fraction)
         instances = itertools.islice(self.reader._read(path), self.reader.max_instances)

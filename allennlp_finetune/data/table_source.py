@@ -39,13 +39,16 @@ def find_header(
 ) -> Optional[Header]:
     """The first line that names the wanted columns, with the delimiter that makes it do so."""
     found = []
+    text_of = dict(lines)
     for number, line in lines:
         if len(line) == 5 and line.lower().startswith("sep=") and len(delimiters) > 1:
             delimiters = line[4]  # Excel's hint
         for delimiter in delimiters:
             cells = _split(line, delimiter)
             match = fields.match(cells)
-            if match:
+            # Below a full row of the same table, this is data that happens to hold the word.
+            above = _split(text_of.get(number - 1, ""), delimiter)
+            if match and not (len(above) == len(cells) and sum(map(bool, above)) > 1):
                 found.append(Header(number, delimiter, cells, *match))
                 break
     # A title may be the very word "Text"; a real header below it has more columns.
@@ -75,18 +78,24 @@ def read_delimited(
         raise data_error(path, filled[0][0], str(error)) from None
     if header is None:
         cells = max((_split(filled[0][1], delimiter) for delimiter in delimiters), key=len)
-        raise data_error(path, filled[0][0], "no header found: " + fields.explain_mismatch(cells))
+        raise data_error(
+            path,
+            filled[0][0],
+            f"no header found: {fields.explain_mismatch(cells)} If this line is a title, put an "
+            "empty line below it.",
+        )
     if header.line > filled[0][0]:
         logger.info(f"{path}: the header is on line {header.line}; the lines above it are skipped.")
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     body = itertools.chain((item for item in top if item[0] > header.line), lines)
+    unstripped = next(csv.reader([dict(top)[header.line]], delimiter=header.delimiter))
     rows = csv.reader(
         (line + "\n" for _, line in body),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
         # A header written as "id, text" shows that the space belongs to the delimiter.
-        skipinitialspace=header.delimiter + " " in dict(top)[header.line],
+        skipinitialspace=header.cells != unstripped,
         strict=True,
     )
     columns = [header.cells.index(name) for name in header.names]
@@ -118,6 +127,11 @@ def read_delimited(
                 f"this row has {len(row)} cells, but the header has {len(header.cells)}: "
                 f"{excerpt(row)}. Put quotes around cells that hold {header.delimiter!r} or a line "
                 "break, or set the reader's 'delimiter'.",
+            )
+        if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+            logger.warning(
+                f"{path}, line {line}: a quoted cell holds both tabs and line breaks. If these are "
+                "rows that a stray quote has joined, set the reader's 'quoting' to false."
             )
         yield line, header.kind, header.names, [row[column] for column in columns]
 

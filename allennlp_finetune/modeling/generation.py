@@ -39,14 +39,16 @@ class GenerationOptions:
         return options
 
 
-def _stop_ids(model: Any) -> list[int]:
+def _stop_ids(model: Any, end_ids: list[int]) -> list[int]:
     settings = getattr(model.transformer, "generation_config", None) or model.transformer.config
     configured = settings.eos_token_id
     ids = configured if isinstance(configured, list) else [configured]
-    return [i for i in dict.fromkeys([model.tokenizer.eos_token_id, *ids]) if i is not None]
+    return [i for i in dict.fromkeys([*end_ids, *ids]) if i is not None]
 
 
-def generate(model: Any, prompts: list[list[int]], options: GenerationOptions) -> list[dict]:
+def generate(
+    model: Any, prompts: list[list[int]], options: GenerationOptions, end_ids: list[int]
+) -> list[dict]:
     if model.objective != "causal":
         raise ValueError(
             "A masked model cannot continue a prompt. Give it "
@@ -57,13 +59,13 @@ def generate(model: Any, prompts: list[list[int]], options: GenerationOptions) -
     is_independent = options.seed is None and options.repetition_penalty == 1
     if len(prompts) > 1 and (room < options.max_new_tokens or not is_independent):
         # In these cases a prompt's result would depend on its neighbours or its padding.
-        return [generate(model, [prompt], options)[0] for prompt in prompts]
+        return [generate(model, [prompt], options, end_ids)[0] for prompt in prompts]
     if room < 1:
         raise ValueError(
             f"The prompt has {width} tokens, and the model takes {model.position_limit} with "
             "the reply. Shorten the prompt."
         )
-    stop_ids = _stop_ids(model)
+    stop_ids = _stop_ids(model, end_ids)
     pad_id = stop_ids[0] if stop_ids else 0
     device = model.transformer.device
     ids = torch.tensor([[pad_id] * (width - len(p)) + p for p in prompts], device=device)

@@ -111,6 +111,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
             self.tokenizer, self.objective = snapshot.tokenizer(), snapshot.objective
             self._checkpoint_limit = snapshot.position_limit
             self.transformer = loading.random_transformer(snapshot.config(), self.objective, dtype)
+            snapshot.restore_generation_config(self.transformer)
             return
         config = load_config(name, overrides)
         self._checkpoint_limit = position_limit(load_config(name) if overrides else config)
@@ -135,7 +136,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
     def write_snapshot(self, serialization_dir: Any) -> None:
         folder = Snapshot.folder_in(serialization_dir)
         snapshot = Snapshot(folder, self._model_name, self.objective, self._checkpoint_limit)
-        snapshot.write(self._source, self.transformer.config, self.tokenizer)
+        snapshot.write(self._source, self.transformer, self.tokenizer)
 
     def forward(
         self,
@@ -197,14 +198,16 @@ class TransformerLanguageModel(CheckedKeys, Model):
 
     def _repacked(self, inputs: dict[str, Any], labels: Tensor) -> tuple[dict[str, Any], Tensor]:
         """On a GPU an explicit mask would cost the fused attention kernel, so only on a CPU."""
-        # An explicit mask also replaces the model's own window.
-        keys = ("sliding_window", "window_size", "attention_chunk_size")
-        windows = filter(None, (getattr(self.transformer.config, key, None) for key in keys))
-        fits = all(window >= labels.size(1) for window in windows)
-        if not (self.traits.follows_any_layout and fits and labels.device.type == "cpu"):
+        if not (self.traits.follows_any_layout and labels.device.type == "cpu"):
             return inputs, labels
         may_share = not (self.training and self.traits.is_stochastic)
-        return repack(inputs, labels, may_share, self.transformer.dtype) or (inputs, labels)
+        repacked = repack(inputs, labels, may_share, self.transformer.dtype)
+        # An explicit mask replaces some models' windows, and others count them along the row.
+        keys = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
+        limits = filter(None, (getattr(self.transformer.config, key, None) for key in keys))
+        if repacked is None or any(repacked.labels.size(1) > limit for limit in limits):
+            return inputs, labels
+        return repacked
 
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         embedding = self.transformer.get_input_embeddings()

@@ -1,5 +1,6 @@
 """The `transformer_lm` predictor: generation, scoring and mask filling."""
 
+import logging
 from typing import Any, List, Optional
 
 import torch
@@ -11,6 +12,8 @@ from allennlp.predictors import Predictor
 from allennlp_finetune.modeling.generation import GenerationOptions, generate
 from allennlp_finetune.modeling.scoring import fill_masks, score
 from allennlp_finetune.registration import register, suggestion
+
+logger = logging.getLogger(__name__)
 
 
 @register(Predictor, "transformer_lm")
@@ -33,6 +36,7 @@ class TransformerLanguageModelPredictor(Predictor):
         seed: Optional[int] = None,
     ) -> None:
         super().__init__(model, dataset_reader, frozen)
+        self._keys_seen = {"text", "prompt", "completion", "messages", "tools"}
         self._defaults = GenerationOptions(
             max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed
         )
@@ -45,7 +49,7 @@ class TransformerLanguageModelPredictor(Predictor):
 
     def predict_batch_json(self, inputs: List[JsonDict]) -> List[JsonDict]:
         results: dict[int, JsonDict] = {}
-        prompts: dict[GenerationOptions, dict[int, list[int]]] = {}
+        prompts: dict[tuple[GenerationOptions, bool], dict[int, list[int]]] = {}
         with torch.no_grad():
             for index, request in enumerate(inputs):
                 options = self._options(request)
@@ -56,9 +60,11 @@ class TransformerLanguageModelPredictor(Predictor):
                     results[index] = score(self._model, self._dataset_reader.instances_of(record))
                 else:
                     ids = self._dataset_reader.prompt_ids(record)
-                    prompts.setdefault(options, {})[index] = ids
-            for options, batch in prompts.items():
-                results.update(zip(batch, generate(self._model, list(batch.values()), options)))
+                    prompts.setdefault((options, "messages" in record), {})[index] = ids
+            for (options, is_chat), batch in prompts.items():
+                end_ids = self._dataset_reader.end_ids(is_chat)
+                generated = generate(self._model, list(batch.values()), options, end_ids)
+                results.update(zip(batch, generated))
         return [results[index] for index in range(len(inputs))]
 
     def predict_instance(self, instance: Instance) -> JsonDict:
@@ -72,10 +78,11 @@ class TransformerLanguageModelPredictor(Predictor):
         if not isinstance(request, dict):
             raise ValueError(f'An input must be an object such as {{"text": "..."}}: {request!r}')
         known = vars(self._defaults)
-        # Other keys, such as an id, are left alone; one this close to an option is a slip.
-        for key in request.keys() - known.keys() - {"text", "prompt", "completion", "messages"}:
-            if len(key) > 4 and suggestion(key, known):
-                raise ValueError(f"The input has the key '{key}'.{suggestion(key, known)}")
+        # Other keys, such as an id, are left alone; one close to an option may be a slip.
+        for key in request.keys() - known.keys() - self._keys_seen:
+            self._keys_seen.add(key)
+            if suggestion(key, known):
+                logger.warning(f"The input's key '{key}' is no option.{suggestion(key, known)}")
         return GenerationOptions(**{key: request.get(key, value) for key, value in known.items()})
 
     def _read_text(self, text: str, options: GenerationOptions) -> JsonDict:

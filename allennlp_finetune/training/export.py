@@ -9,6 +9,7 @@ from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.modeling.exporting import check_destination, export, find_exportable
 from allennlp_finetune.registration import CheckedKeys, register, require
+from allennlp_finetune.training import workers
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.gradients import first_non_finite
 
@@ -44,7 +45,8 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         if broken is not None:
             logger.warning(f"{broken} is not finite, so {self.directory} is left as it was.")
         else:
-            export(self._exportable, self.directory, self._adapter_only)
+            with workers.alone():  # or transformers would write on the first node only
+                export(self._exportable, self.directory, self._adapter_only)
 
     def on_batch(
         self, trainer: Any, *args: Any, is_training: bool, is_primary: bool = True, **kwargs: Any

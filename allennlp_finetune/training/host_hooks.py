@@ -44,6 +44,9 @@ def _finish_assembly(trainer: Any) -> None:
     if not _uses_plugin(trainer):
         return
     check_run(trainer)
+    template = getattr(getattr(trainer.data_loader, "reader", None), "chat_template", None)
+    if template is not None and isinstance(trainer.model, TransformerLanguageModel):
+        trainer.model.tokenizer.chat_template = template  # exports must carry what was learned
     for component in (trainer._learning_rate_scheduler, *trainer._callbacks):
         if isinstance(component, (CosineAnnealing, AttachedCallback)):
             component.attach(trainer)

@@ -35,6 +35,7 @@ class Progress(TrainerCallback):
         self.step = Totals()
         self.epoch = Totals()
         self.validation = Totals()
+        self.validated_epochs: list[int] = []
         self.initial_metrics: dict[str, float] = {}
         self.last_epoch_metrics: dict[str, Any] = {}
         self._position: dict[str, float] = {}
@@ -90,6 +91,7 @@ class Progress(TrainerCallback):
             "workers": self._of_each_worker,
             "epoch": dataclasses.asdict(self.epoch),
             "position": self._position,
+            "validated_epochs": self.validated_epochs,
             "initial_metrics": self.initial_metrics,
             "last_epoch_metrics": self.last_epoch_metrics,
             "scaler": None if trainer._scaler is None else trainer._scaler.state_dict(),
@@ -114,6 +116,7 @@ class Progress(TrainerCallback):
         restore_metrics(self.trainer.model, own["metrics"], self.trainer.cuda_device)
         self.epoch = Totals(**state["epoch"])
         self._position = state["position"]
+        self.validated_epochs = state["validated_epochs"]
         self.initial_metrics = state["initial_metrics"]
         self.last_epoch_metrics = state["last_epoch_metrics"]
         self._callback_effects = state["callback_effects"]

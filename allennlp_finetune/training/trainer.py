@@ -204,9 +204,6 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self.data_loader.place = (self.progress.seed, "training", epoch)
         metrics = super()._train_epoch(epoch)
         if epoch < self._start_after_epochs_completed:
-            if getattr(self._validation_data_loader, "batches_per_epoch", None):
-                self._validation_data_loader.place = (self.progress.seed, "validation", epoch)
-                all(True for _ in self._validation_data_loader)  # it goes on where it left off
             return metrics
         if not self.progress.epoch.steps:
             raise ConfigurationError("The training data gave no batch. Check 'train_data_path'.")
@@ -216,6 +213,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
 
     def _validation_loss(self, epoch: int) -> Tuple[float, Optional[float], float]:
         self._validation_data_loader.place = (self.progress.seed, "validation", epoch)
+        self.progress.validated_epochs.append(epoch)
         totals = self.progress.validation = Totals()
         _, penalty, _ = super()._validation_loss(epoch)
         # The host sums both over the workers, and divides.
@@ -277,7 +275,13 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
                 copies.update({name: copies[name].to(weight.device) for name, weight in live})
         if self._metric_tracker.should_stop_early():
             self._num_epochs: int = self._start_after_epochs_completed
+        # The host counts validations, not epochs, which differ if some epochs have none.
+        self._metric_tracker.best_epoch = self.progress.last_epoch_metrics.get("best_epoch")
         self._restore_best_weights()
+        if getattr(self._validation_data_loader, "batches_per_epoch", None):
+            for epoch in self.progress.validated_epochs:  # such a loader goes on where it left off
+                self._validation_data_loader.place = (self.progress.seed, "validation", epoch)
+                all(True for _ in self._validation_data_loader)
 
     def _restore_best_weights(self) -> None:
         """The host writes best.th after the epoch's checkpoint, so a crash can come between."""

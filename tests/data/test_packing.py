@@ -128,6 +128,16 @@ def test_one_file_gives_two_sides_whatever_the_row_length():
         documents(f"{path}#validation", document="file")
 
 
+def test_two_readers_must_split_a_file_alike():
+    config = runs.lm_config({"train_data_path": "train.txt#train"})
+    config["validation_data_path"] = "train.txt#validation"
+    config["validation_dataset_reader"] = {**config["dataset_reader"], "validation_fraction": 0.3}
+    with pytest.raises(
+        ConfigurationError, match="'validation_fraction' is 0.1 in 'dataset_reader'"
+    ):
+        runs.build(config)
+
+
 def test_the_split_reader_does_the_same_for_a_stock_reader():
     config = runs.classifier_config(rows=40)
     path = config["train_data_path"]

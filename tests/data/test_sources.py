@@ -114,6 +114,21 @@ def test_the_encoding_key():
     assert documents(path, encoding="cp1252")[2] == "café"
 
 
+def test_a_key_set_to_its_own_word_still_picks_the_kind():
+    path = write("a.jsonl", '{"text": "cat", "prompt": "a", "completion": "b"}')
+    assert (documents(path), documents(path, text_key="text")) == (["ab"], ["cat"])
+
+
+def test_spaces_belong_to_the_cell_unless_the_header_has_them_too():
+    assert documents(write("a.csv", '"a, b",text\n1, cat\n')) == [" cat"]
+    assert documents(write("a.csv", 'id, text\n1, "cat, dog"\n')) == ["cat, dog"]
+
+
+def test_rows_that_a_stray_quote_may_have_joined_get_a_warning(caplog):
+    documents(write("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n'))
+    assert "a.tsv, line 2: a quoted cell holds both tabs and line breaks" in caplog.text
+
+
 def test_quotes_as_plain_text():
     path = write("a.tsv", 'id\ttext\n1\t"Hi" he said\n')
     with pytest.raises(DataError, match="a.tsv, line 2: .*'quoting'"):
@@ -142,6 +157,8 @@ def test_quotes_as_plain_text():
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*never closed"),
         ("a.json", '[{"text": "a"},\n5]', "line 2: found 5"),
         ("a.csv", "id,body\n1,a\n", "line 1: no header found.*'text_key'"),
+        ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", "line 1: no header found"),
+        ("a.jsonl", '["a", "b"]\n["c", "d"]\n', "line 2: the records are lists of strings"),
         ("a.csv", "text,text\na,b\n", "several fields are named 'text'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -80,11 +81,29 @@ def test_masks_are_filled_and_masked_text_is_scored():
         predictor.predict(prompt="the")
 
 
-def test_bad_inputs_say_what_is_wrong():
+@pytest.mark.current
+def test_a_reply_stops_at_the_token_that_ends_a_turn():
+    dialogue = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "cat"}]
+    path = runs.write_records("chats.jsonl", [{"messages": dialogue}] * 60)
+    predictor = trained(changes={"train_data_path": path, "validation_data_path": path})
+    result = predictor.predict(messages=dialogue[:1])
+    assert (result["completion"], result["finish_reason"]) == ("cat", "stop")
+
+
+@pytest.mark.current
+def test_the_archive_keeps_the_generation_config():
+    shutil.copytree(tiny.folder("gpt2"), "local")
+    transformers.GenerationConfig(eos_token_id=[0, 7]).save_pretrained("local")
+    predictor = trained(changes={"model.model_name": "local", "dataset_reader.model_name": "local"})
+    assert predictor._model.transformer.generation_config.eos_token_id == [0, 7]
+
+
+def test_bad_inputs_say_what_is_wrong(caplog):
     predictor = trained()
+    predictor.predict("a", temprature=1)
+    assert "Did you mean 'temperature'" in caplog.text
     for request, message in [
         ({"sentence": "a"}, "needs 'text', 'prompt' or 'messages'"),
-        ({"prompt": "a", "temprature": 1}, "Did you mean 'temperature'"),
         ({"prompt": "a", "max_new_tokens": 0}, "'max_new_tokens' is 0"),
         ({"prompt": " the" * 64}, "The prompt has 64 tokens"),
     ]:

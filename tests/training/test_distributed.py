@@ -59,6 +59,7 @@ def test_a_classifier_on_two_workers_equals_one():
 def test_a_language_model_on_two_nodes_equals_one_worker():
     nodes = {"cuda_devices": [-1], "num_nodes": 2, "primary_port": find_open_port()}
     config = uneven(runs.lm_config, {**split(2, 2), **TWO_WORKERS, "distributed": nodes})
+    config["trainer"]["callbacks"].append({"type": "export_transformer"})
     processes = [
         subprocess.Popen(
             [runs.ALLENNLP, *runs.train_arguments(config, f"node{rank}"), *SABOTEUR]
@@ -75,7 +76,8 @@ def test_a_language_model_on_two_nodes_equals_one_worker():
             process.terminate()
     assert_equals_one_worker(runs.lm_config, "node0")
     assert_workers_agree_and_thawed("node0", "h.1.", "node1")
-    assert Path("node0/model.tar.gz").exists()
+    for node in ("node0", "node1"):
+        assert Path(node, "model.tar.gz").exists() and list(Path(node).glob("transformer/*model.*"))
 
 
 def test_the_stock_trainer_freezes_and_thaws_with_no_flag():

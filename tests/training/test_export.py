@@ -101,3 +101,10 @@ def test_the_adapter_alone_on_request():
     torch.testing.assert_close(adapted(IDS).logits, archived_logits())
     with pytest.raises(ConfigurationError, match="has no 'lora'"):
         runs.build(runs.lm_config(exporting(adapter_only=True)))
+
+
+@pytest.mark.current
+def test_the_readers_chat_template_travels_with_the_export():
+    runs.train(runs.lm_config(exporting({"dataset_reader.chat_template": "{{ messages }}"})))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/transformer")
+    assert tokenizer.chat_template == "{{ messages }}"

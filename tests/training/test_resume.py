@@ -91,14 +91,21 @@ def test_a_run_that_stopped_early_trains_no_further():
     assert runs.largest_difference(model.state_dict(), runs.weights("unbroken")) == 0
 
 
-def test_skipped_validations_stay_skipped():
-    callback = {"type": "should_validate_callback", "validation_interval": 2}
-    keep = {"trainer.checkpointer.keep_most_recent_by_count": None}
-    config = runs.lm_config(eventful({**keep, "trainer.callbacks": [callback]}))
+@pytest.mark.parametrize("point", ["e1_b2", "e3_b1"])
+def test_skipped_validations_and_a_loader_that_goes_on_where_it_left_off(point):
+    changes = {
+        "trainer.num_epochs": 4,
+        "trainer.validate_first": True,
+        "trainer.checkpointer.keep_most_recent_by_count": None,
+        "trainer.callbacks": [{"type": "should_validate_callback", "validation_interval": 2}],
+        "data_loader.batches_per_epoch": 5,
+    }
+    config = runs.lm_config(eventful(changes))
     runs.train(config, "unbroken")
-    roll_back("unbroken", "run", "e1_b2")
+    roll_back("unbroken", "run", point)
     runs.train(config, "run", recover=True)
     assert runs.metrics("run") == runs.metrics("unbroken")
+    assert runs.metrics("run")["best_epoch"] == 2
 
 
 def _train_until_killed(config, recover, fatal_event):

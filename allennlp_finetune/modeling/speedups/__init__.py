@@ -31,5 +31,6 @@ def speed_up(transformer: Any) -> None:
             elif type(child) is torch.nn.Dropout:
                 setattr(parent, name, CheapDropout(child.p).train(child.training))
     use_cheap_attention_dropout(transformer)
-    if transformer.device.type == "cpu":
+    # Kept blocks fragment the heap, and whoever recomputes activations is short of memory.
+    if transformer.device.type == "cpu" and not transformer.is_gradient_checkpointing:
         keep_freed_memory()

@@ -1,0 +1,52 @@
+"""What a release stored must open in every later one. Never write these fixtures again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from allennlp.commands.evaluate import evaluate_from_archive
+from allennlp.common.checks import ConfigurationError
+from allennlp.models import load_archive
+
+from allennlp_finetune.reporting.runs import load_runs
+from tests import runs
+
+pytestmark = pytest.mark.current
+
+
+@pytest.fixture(autouse=True)
+def stored(isolated):
+    """A finished two-epoch run that kept only its checkpoint from inside the second epoch."""
+    shutil.copytree(runs.ROOT / "tests/fixtures/format_1", ".", dirs_exist_ok=True)
+
+
+def test_the_archive_and_the_export():
+    shutil.rmtree("model")
+    found = evaluate_from_archive("run/model.tar.gz", "valid.txt")
+    assert found["nll"] == pytest.approx(runs.metrics("run")["best_validation_nll"], rel=1e-5)
+    ids = torch.tensor([[2, 5, 6, 3]])
+    exported = transformers.AutoModelForMaskedLM.from_pretrained("run/transformer")
+    archived = load_archive("run/model.tar.gz").model.transformer
+    torch.testing.assert_close(exported(ids).logits, archived(ids).logits)
+
+
+def test_the_checkpoint_goes_on_to_the_stored_result():
+    expected = runs.metrics("run")
+    runs.train(json.loads(Path("run/config.json").read_text()), recover=True)
+    assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_record():
+    (run,) = load_runs([Path("run")])
+    assert [line["step"] for line in run.of("step")] == list(range(1, 9))
+    assert run.of("parts")[-1]["drift"]["layer.0"] > 0
+
+
+def test_a_later_format_is_refused_with_the_fix():
+    manifest = Path("run/vocabulary/.transformer_lm/manifest.json")
+    manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(ConfigurationError, match="Upgrade allennlp_finetune"):
+        load_archive("run")
