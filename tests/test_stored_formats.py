@@ -42,7 +42,7 @@ def test_the_checkpoint_goes_on_to_the_stored_result():
 def test_the_record():
     (run,) = load_runs([Path("run")])
     assert [line["step"] for line in run.of("step")] == list(range(1, 9))
-    assert run.of("parts")[-1]["drift"]["layer.0"] > 0
+    assert run.of("parts")[-1]["drift"]["layer.1"] > 0
 
 
 def test_a_later_format_is_refused_with_the_fix():

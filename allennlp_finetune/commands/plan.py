@@ -1,6 +1,7 @@
 """`allennlp plan CONFIG`."""
 
 import argparse
+import functools
 import json
 import logging
 import sys
@@ -33,6 +34,7 @@ def plan_from_file(config: str, overrides: Union[str, dict[str, Any]] = "") -> d
     prepare_environment(params)
     build_reader = DatasetReader.__init__
 
+    @functools.wraps(build_reader)  # its signature lists the keys that every reader has
     def build_first_workers_reader(reader: DatasetReader, *args: Any, **kwargs: Any) -> None:
         build_reader(reader, *args, **kwargs)
         if worker_count > 1:

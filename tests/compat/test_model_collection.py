@@ -46,7 +46,8 @@ from allennlp.data import Token, Vocabulary
 from allennlp_models.generation import Bart
 from allennlp_models.structured_prediction import SrlReader
 
-instance = SrlReader(bert_model_name="bert").text_to_instance([Token("cats"), Token("ran")], [0, 1])
+reader = SrlReader(token_indexers=dict(), bert_model_name="bert")
+instance = reader.text_to_instance([Token("cats"), Token("ran")], [0, 1])
 assert [token.text_id for token in instance["tokens"]] == [2, 5, 6, 7, 3]
 
 model = Bart({tiny.folder("bart")!r}, Vocabulary()).eval()
