@@ -53,7 +53,7 @@ def find_header(
                 break
     # A title may be the very word "Text"; a real header below it has more columns.
     wide = [h for h in found if sum(map(bool, h.cells)) > 1 and h.line <= found[0].line + 5]
-    return (wide or found or [None])[0]
+    return next(iter(wide or found), None)
 
 
 def read_delimited(

@@ -77,7 +77,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
         if initializer is not None:
             initializer(self)
         # Kept out of the module tree, so that parameter names are the same with and without it.
-        vars(self)["adapted"] = (
+        self.__dict__["adapted"] = (
             None if lora is None else add_lora(self.transformer, lora, self.objective)
         )
 

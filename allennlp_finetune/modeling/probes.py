@@ -144,7 +144,8 @@ def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
     accepted = inspect.signature(transformer.forward).parameters
     if objective == "causal" and ("use_cache" in accepted or "kwargs" in accepted):
         options["use_cache"] = False
-    inputs = {"input_ids": torch.tensor([token_ids], device=transformer.device), **options}
+    bare = {"input_ids": torch.tensor([token_ids], device=transformer.device), **options}
+    inputs = {**bare, "attention_mask": torch.ones_like(bare["input_ids"])}
     was_training = transformer.training
     transformer.eval()
     with torch.no_grad():
@@ -157,7 +158,7 @@ def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
         reason = _why_unfusable(transformer, inputs, transformer(**inputs).logits)
         has_extra_loss = _has_extra_loss(transformer, inputs)
         isolates = (
-            objective == "causal" and not has_extra_loss and _isolates_records(transformer, inputs)
+            objective == "causal" and not has_extra_loss and _isolates_records(transformer, bare)
         )
         traits = Traits(
             "its own loss has an extra term, which training adds" if has_extra_loss else reason,
@@ -165,7 +166,7 @@ def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
             isolates,
             follows_any_layout=isolates
             and len(token_ids) > 4
-            and _follows_any_layout(transformer, inputs),
+            and _follows_any_layout(transformer, bare),
             prunable_layers=find_prunable(transformer, inputs),
             is_stochastic=_is_stochastic(transformer, inputs),
             forward_options=options,

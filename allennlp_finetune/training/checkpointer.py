@@ -5,7 +5,7 @@ import os
 import time
 import zipfile
 from pathlib import Path
-from typing import Any, Optional, Union
+from typing import IO, Any, Optional, Union
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -21,10 +21,33 @@ logger = logging.getLogger(__name__)
 Point = tuple[int, int]
 
 
+class _DeferredErrors:
+    """Holds back a failed write until torch is done: it would garble the error, or abort."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: Optional[OSError] = None
+
+    def write(self, data: Any) -> None:
+        self._attempt(self._file.write, data)
+
+    def flush(self) -> None:
+        self._attempt(self._file.flush)
+
+    def _attempt(self, action: Any, *arguments: Any) -> None:
+        try:
+            if self.error is None:
+                action(*arguments)
+        except OSError as error:
+            self.error = error
+
+
 def save_atomically(value: Any, path: Union[str, Path]) -> None:
-    # Through a Python file, so that a full disk surfaces as the OSError that it is.
     with atomically(path) as partial, open(partial, "wb") as file:
-        torch.save(value, file)
+        writer = _DeferredErrors(file)
+        torch.save(value, writer)
+        if writer.error is not None:
+            raise writer.error
 
 
 def _is_whole(path: str) -> bool:
@@ -37,7 +60,7 @@ def _is_whole(path: str) -> bool:
 
 class AtomicCheckpointer(Checkpointer):
     def __init__(self, settings: Checkpointer) -> None:
-        vars(self).update(vars(settings))
+        self.__dict__.update(vars(settings))
         self._latest: Optional[Point] = None
 
     def _paths(self, point: Point) -> tuple[str, str]:

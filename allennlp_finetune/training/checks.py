@@ -46,7 +46,7 @@ def _check_scheduler(trainer: Any, unfreezes: bool) -> None:
             "slanted_triangular has gradual_unfreezing: true, and would overwrite what the "
             "callback 'gradual_unfreeze' freezes. Remove that key, or the callback."
         )
-    rates = {group.options.get("lr") for plan in plans for group in plan.groups} - {None}
+    rates = {g.options["lr"] for plan in plans for g in plan.groups if "lr" in g.options}
     if isinstance(scheduler, NoamLR) and len(rates) > 1:
         raise ConfigurationError(
             "The scheduler 'noam' gives every group one rate, which would undo the optimizer's "

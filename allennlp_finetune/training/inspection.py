@@ -138,7 +138,7 @@ def _instance_rows(loader: Any) -> list[Any]:
     """For any other model, each field; those that AllenNLP calls labels or tags are the targets."""
     shown = []
     for _, instance in zip(range(_ROWS_SHOWN), loader.iter_instances()):
-        row = []
+        row: list[dict[str, Any]] = []
         for name, field in instance.fields.items():
             try:
                 value = field.human_readable_repr()

@@ -45,6 +45,8 @@ def _as_feed(loader: Any, batches_per_step: int) -> Any:
 class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
     """Adds token-weighted accumulation, exact resume, atomic checkpoints and `precision`."""
 
+    _callbacks: list[Any]
+
     def __init__(
         self,
         model: Model,

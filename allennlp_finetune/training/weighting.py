@@ -80,6 +80,7 @@ class StepWeights:
     def finish(self) -> tuple[Totals, float]:
         """The totals of all workers, and the factor that makes DDP's average the true mean."""
         own = self._own
-        totals = Totals(*workers.total([own.weighted_loss, own.weight, own.tokens]), steps=1)
+        loss, weight, tokens = workers.total([own.weighted_loss, own.weight, own.tokens])
+        totals = Totals(loss, weight, tokens, steps=1)
         guess = (self._guess or 1.0) * workers.worker_count()
         return totals, guess / totals.weight if totals.weight else 1.0

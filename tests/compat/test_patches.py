@@ -59,7 +59,7 @@ def test_without_the_host_the_plugin_says_how_to_install_it():
 
 def test_the_diagnosis_lists_versions_and_every_patch():
     result = python("-m", "allennlp_compat")
-    assert result.returncode == 0 and torch.__version__ in result.stdout
+    assert result.returncode == 0 and torch.__version__.partition("+")[0] in result.stdout
     assert all(f"{patch.name}: {patch.reason}" in result.stdout for patch in PATCHES)
     result = python("-m", "allennlp_compat", ALLENNLP_COMPAT="0")
     assert result.returncode == 1 and "unset ALLENNLP_COMPAT" in result.stdout

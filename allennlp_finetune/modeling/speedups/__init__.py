@@ -11,15 +11,17 @@ from allennlp_finetune.modeling.speedups.dropout import CheapDropout
 
 # Each of these spells out the tanh form of GELU in eight operations.
 _SPELLED_OUT_GELUS = ("NewGELUActivation", "FastGELUActivation")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# Reuse large blocks, where glibc would unmap them and fault each page in again.
+_FAST_ALLOCATOR = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+# Give every tensor's memory back at once, so that the heap does not fragment.
+_LEAN_ALLOCATOR = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**20}
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, where it would unmap them and fault each page in again."""
+def _tune_allocator(settings: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for option, value in settings.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def speed_up(transformer: Any) -> None:
@@ -31,6 +33,8 @@ def speed_up(transformer: Any) -> None:
             elif type(child) is torch.nn.Dropout:
                 setattr(parent, name, CheapDropout(child.p).train(child.training))
     use_cheap_attention_dropout(transformer)
-    # Kept blocks fragment the heap, and whoever recomputes activations is short of memory.
-    if transformer.device.type == "cpu" and not transformer.is_gradient_checkpointing:
-        keep_freed_memory()
+    if transformer.device.type == "cpu":
+        # Whoever recomputes activations is short of memory, not of time.
+        _tune_allocator(
+            _LEAN_ALLOCATOR if transformer.is_gradient_checkpointing else _FAST_ALLOCATOR
+        )
