@@ -4,13 +4,17 @@ A run that uses none of the plugin's components trains as it would without them;
 and archive are written atomically, and a signal reaches its workers.
 """
 
+import functools
 import logging
+import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from allennlp.commands import train
 from allennlp.common import Params
 from allennlp.common.util import is_distributed
+from allennlp.models import archival
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import ConfidenceChecksCallback
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
@@ -105,7 +109,9 @@ def _test_on_all_data(original: Any, run: Any, metrics: dict[str, Any]) -> None:
 @around(train, "archive_model")
 def _archive_atomically(original: Any, serialization_dir: Any, **options: Any) -> str:
     target = Path(serialization_dir, "model.tar.gz")
-    with atomically(target) as partial:
+    # gzip's top level takes many minutes on weights that were once half precision, for little.
+    quick = SimpleNamespace(open=functools.partial(tarfile.open, compresslevel=1))
+    with atomically(target) as partial, replaced(archival, "tarfile", quick):
         original(serialization_dir, archive_path=partial, **options)
     logger.info(f"The archive is {target}")
     return str(target)

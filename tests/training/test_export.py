@@ -110,3 +110,8 @@ def test_the_readers_chat_template_travels_with_the_export():
     runs.train(runs.lm_config(exporting({"dataset_reader.chat_template": "{{ messages }}"})))
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/transformer")
     assert tokenizer.chat_template == "{{ messages }}"
+
+
+def test_the_archive_is_compressed_at_the_quickest_level():
+    runs.train(runs.lm_config({"trainer.num_epochs": 1}))
+    assert Path("run/model.tar.gz").read_bytes()[8] == 4  # gzip's mark for that level
