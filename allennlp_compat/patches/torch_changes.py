@@ -56,7 +56,7 @@ def _clipping_refuses_sparse() -> bool:
     try:
         torch.nn.utils.clip_grad_norm_([weight], 1.0)
     except (NotImplementedError, RuntimeError):
-        return True
+        return hasattr(torch.nn.utils.clip_grad, "_get_total_norm")
     return False
 
 
@@ -66,22 +66,12 @@ def _clipping_refuses_sparse() -> bool:
     needed=_clipping_refuses_sparse,
 )
 def sparse_gradient_clipping(module: ModuleType) -> None:
-    @around(module.torch.nn.utils, "clip_grad_norm_")
-    def clip(original: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-        torch = module.torch
-        parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
-        if args or kwargs or not any(p.grad is not None and p.grad.is_sparse for p in parameters):
-            return original(parameters, max_norm, *args, **kwargs)
-        parameters = [p for p in parameters if p.grad is not None]
-        for parameter in parameters:
-            if parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        values = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters]
-        norm = torch.stack([value.norm() for value in values]).norm()
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for value in values:
-            value.mul_(factor)
-        return norm
+    # The helper, so that code which imported `clip_grad_norm_` earlier is mended too.
+    @around(module.torch.nn.utils.clip_grad, "_get_total_norm")
+    def total_norm(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = [tensors] if module.torch.is_tensor(tensors) else tensors
+        values = [one.coalesce().values() if one.is_sparse else one for one in tensors]
+        return original(values, *args, **kwargs)
 
 
 def _bare_index_needs_accelerator() -> bool:

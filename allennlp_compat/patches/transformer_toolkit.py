@@ -1,7 +1,6 @@
 """Changes in checkpoints that break the host's own transformer modules."""
 
 import importlib
-import os
 import re
 from types import ModuleType
 from typing import Any, Optional
@@ -9,11 +8,11 @@ from typing import Any, Optional
 from allennlp_compat.patch import around, patch
 
 
-def _safetensors_file(model_name: str) -> Optional[str]:
+def _find_file(model_name: str, file_name: str) -> Optional[str]:
     from transformers.utils import cached_file
 
     try:
-        return cached_file(model_name, "model.safetensors")
+        return cached_file(model_name, file_name)
     except OSError:
         return None
 
@@ -53,8 +52,9 @@ def safetensors_for_host_modules(module: ModuleType) -> None:
         relevant_module: Any = None,
         ignore: Optional[list[str]] = None,
     ) -> Any:
-        has_pickle = weights_path or os.path.isfile(os.path.join(model_name, "pytorch_model.bin"))
-        path = None if has_pickle else _safetensors_file(model_name)
+        # The old file comes first: RoBERTa's safetensors, for one, lacks the pooler.
+        weights_path = weights_path or _find_file(model_name, "pytorch_model.bin")
+        path = None if weights_path else _find_file(model_name, "model.safetensors")
         if path is None:
             return original(cls, model_name, weights_path, relevant_module, ignore)
         from safetensors.torch import load_file

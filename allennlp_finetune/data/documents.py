@@ -4,6 +4,8 @@ A document is one int32 array. A target is stored as its id, and any other token
 """
 
 import itertools
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Iterable, Iterator, NamedTuple, Optional
 
 import numpy as np
@@ -15,6 +17,9 @@ from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS, TextEncoder, ove
 
 _BATCH_CHARACTERS = 2**19
 _BATCH_PIECES = 4096
+
+#: (text, whether it starts its document, the record's line if it ends it)
+_Piece = tuple[str, bool, Optional[int]]
 
 
 class Encoded(NamedTuple):
@@ -30,6 +35,16 @@ def split_marks(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(ids, is_target)."""
     is_target = tokens >= 0
     return np.where(is_target, tokens, ~tokens), is_target
+
+
+def _next_batch(pieces: Iterator[_Piece]) -> list[_Piece]:
+    batch, size = [], 0
+    for piece in itertools.islice(pieces, _BATCH_PIECES):
+        batch.append(piece)
+        size += len(piece[0])
+        if size >= _BATCH_CHARACTERS:
+            break
+    return batch
 
 
 def _special_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -72,8 +87,7 @@ class DocumentEncoder:
         frames = [self.opening, self._before_text, self._after_text, self._named_tokens]
         return [self.text.fingerprint(), self.objective, self._template, frames]
 
-    def _text_pieces(self, records: Iterable[Record]) -> Iterator[tuple[str, bool, Optional[int]]]:
-        """(text, whether it starts its document, the record's line if it ends it)."""
+    def _text_pieces(self, records: Iterable[Record]) -> Iterator[_Piece]:
         for line, _, content, _ in records:
             if isinstance(content, str) and len(content) <= 2 * PIECE_CHARACTERS:
                 yield content, True, line
@@ -85,32 +99,34 @@ class DocumentEncoder:
                 piece, is_first = following, False
             yield piece, is_first, line
 
+    def _encode_pieces(self, batch: list[_Piece]) -> Encoded:
+        stream: list[int] = []
+        ends, lines = [], []
+        for (_, is_first, line), ids in zip(batch, self.text.encode([p[0] for p in batch])):
+            if is_first:
+                stream += self._before_text
+            stream += ids
+            if line is not None:
+                stream += self._after_text
+                ends.append(len(stream))
+                lines.append(line)
+        tokens = np.fromiter(stream, dtype=np.int32, count=len(stream))
+        if self.objective == "masked":
+            is_special = np.isin(tokens, list(self.text.special_ids.values()))
+            tokens[is_special] = ~tokens[is_special]
+        return Encoded(tokens, ends, lines)
+
     def encode_texts(self, records: Iterable[Record]) -> Iterator[Encoded]:
+        """Two batches at a time, so that the tokenizer is busy while Python handles the other."""
         pieces = self._text_pieces(records)
-        while True:
-            batch, size = [], 0
-            for piece in itertools.islice(pieces, _BATCH_PIECES):
-                batch.append(piece)
-                size += len(piece[0])
-                if size >= _BATCH_CHARACTERS:
-                    break
-            if not batch:
-                return
-            stream: list[int] = []
-            ends, lines = [], []
-            for (_, is_first, line), ids in zip(batch, self.text.encode([p[0] for p in batch])):
-                if is_first:
-                    stream += self._before_text
-                stream += ids
-                if line is not None:
-                    stream += self._after_text
-                    ends.append(len(stream))
-                    lines.append(line)
-            tokens = np.fromiter(stream, dtype=np.int32, count=len(stream))
-            if self.objective == "masked":
-                is_special = np.isin(tokens, list(self.text.special_ids.values()))
-                tokens[is_special] = ~tokens[is_special]
-            yield Encoded(tokens, ends, lines)
+        self.text.encode([])  # builds the tokenizer, once
+        with ThreadPoolExecutor(2) as threads:
+            pending: deque[Future[Encoded]] = deque()
+            while batch := _next_batch(pieces):
+                pending.append(threads.submit(self._encode_pieces, batch))
+                if len(pending) > 2:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
 
     def check_kind(self, record: Record) -> None:
         if record.kind != "text" and self.objective == "masked":

@@ -11,7 +11,7 @@ import tokenizers
 Span = tuple[int, int]
 
 # Long texts go to the tokenizer in pieces of about this size, for its threads and for memory.
-PIECE_CHARACTERS = 2**14
+PIECE_CHARACTERS = 2**13
 _CUT_CONTEXT = 96
 _CUT_CANDIDATES = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\W)\w|(?<=\w)\W"))
 _CUT_ATTEMPTS = 4

@@ -155,7 +155,7 @@ def _drift_chart(run: Run, highest: float) -> Chart:
             np.arange(len(parts) + 1),
             np.ma.masked_invalid(moved),
             cmap=matplotlib.colormaps["viridis"].with_extremes(bad="#e6e6e6"),
-            norm=LogNorm(highest / 100, highest),
+            norm=LogNorm(highest / 1000, highest),
             rasterized=True,
         )
         axes.set_yticks(np.arange(len(parts)) + 0.5, parts, fontsize=8)
