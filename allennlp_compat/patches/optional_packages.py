@@ -1,4 +1,4 @@
-"""Lets the host start without packages that only some of its features use."""
+"""Lets the host start without the packages that only some of its features use."""
 
 import builtins
 import importlib
@@ -35,11 +35,30 @@ def _absent(name: str, message: str) -> _Absent:
     return _Absent(name, (), {"_message": message})
 
 
+class _Deferred:
+    """What `load` gives, once that is looked into or called."""
+
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load = load
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._load(), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load()(*args, **kwargs)
+
+
+def _import_with(module: ModuleType, function: Callable[..., Any]) -> None:
+    # The module gets its own `__import__`, so no stand-in enters sys.modules, where other
+    # libraries would take it for the real package.
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": function}
+
+
 def _on_failed_import(
     module: ModuleType, fallback: Callable[[str, Sequence[str], Exception], Optional[Any]]
 ) -> None:
-    # The module gets its own `__import__`, so no stand-in enters sys.modules, where other
-    # libraries would take it for the real package.
     def tolerant_import(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
@@ -55,7 +74,7 @@ def _on_failed_import(
                 raise
             return stand_in
 
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": tolerant_import}
+    _import_with(module, tolerant_import)
 
 
 @patch(
@@ -83,6 +102,25 @@ def optional_imports(module: ModuleType) -> None:
         )
 
     _on_failed_import(module, stand_in)
+
+
+@patch(
+    "allennlp.training.metrics.auc",
+    "allennlp.training.metrics.evalb_bracketing_scorer",
+    "allennlp.training.metrics.spearman_correlation",
+    reason="three metrics make every command import nltk, scikit-learn and scipy.stats",
+    before=True,
+)
+def deferred_imports(module: ModuleType) -> None:
+    members = {"nltk": "Tree", "sklearn": "metrics", "scipy.stats": "stats"}
+
+    def deferring_import(name: str, *args: Any) -> Any:
+        if name not in members:
+            return builtins.__import__(name, *args)
+        member = _Deferred(lambda: getattr(builtins.__import__(name, *args), members[name]))
+        return SimpleNamespace(**{members[name]: member})
+
+    _import_with(module, deferring_import)
 
 
 @patch(

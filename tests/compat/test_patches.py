@@ -52,6 +52,19 @@ def test_start_up_imports_nothing_and_can_be_turned_off():
     assert on - off == {"allennlp_compat"}
 
 
+def test_the_metrics_import_their_libraries_only_when_they_are_read():
+    program = """
+import sys, torch
+from allennlp.training.metrics import Auc, SpearmanCorrelation
+import allennlp.commands, allennlp_finetune
+print("nltk" in sys.modules)
+for metric in (Auc(), SpearmanCorrelation()):
+    metric(torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.tensor([0, 1, 0, 1]))
+    print(round(metric.get_metric(), 3))
+"""
+    assert python("-c", program).stdout.split() == ["False", "0.75", "0.447"]
+
+
 def test_without_the_host_the_plugin_says_how_to_install_it():
     result = python("-c", "import sys; sys.modules['allennlp'] = None; import allennlp_finetune")
     assert result.stderr.strip().endswith("pip install --no-deps allennlp==2.10.1")
