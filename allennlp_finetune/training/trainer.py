@@ -14,6 +14,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader, TensorDict
 from allennlp.models import Model
 from allennlp.training import Checkpointer, GradientDescentTrainer, Trainer
+from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.atomic import atomically, remove_partial_files
@@ -141,7 +142,15 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
             return self._pytorch_model(**batch)
 
     def backward(self, loss: torch.Tensor) -> None:
-        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        with torch.autocast(self.cuda_device.type, enabled=False):  # the host's loop may have it on
+            (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+
+    def _may_drop_graph(self) -> bool:
+        """Whether no callback or subclass can want the loss before its backward pass."""
+        plain = (TrainerCallback.on_backward, StepEnd.on_backward)
+        return type(self).batch_outputs is FinetuneTrainer.batch_outputs and all(
+            getattr(callback.on_backward, "__func__", None) in plain for callback in self._callbacks
+        )
 
     def batch_outputs(self, batch: TensorDict, for_training: bool) -> Dict[str, torch.Tensor]:
         turn = batch if isinstance(batch, Turn) else Turn([batch], False, 0, 1)
@@ -172,6 +181,12 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
             outputs["loss"].register_hook(lambda gradient, factor=factor: gradient * factor)
             if not is_final:
                 self.backward(outputs["loss"])
+        if for_training and turn is batch and self._may_drop_graph():
+            # The host would hold the graph through the next forward pass, and its many small
+            # nodes would keep the freed activations' memory in pieces too small to use again.
+            self.backward(outputs["loss"])
+            outputs = {k: v.detach() if torch.is_tensor(v) else v for k, v in outputs.items()}
+            outputs["loss"].requires_grad_()  # so that the host's backward pass does nothing
         return outputs
 
     def rescale_gradients(self) -> Optional[float]:

@@ -1,10 +1,11 @@
 import math
+import weakref
 
 import pytest
 import torch
 from allennlp.training.callbacks import TrainerCallback
 
-from allennlp_finetune.training.trainer import NonFiniteError
+from allennlp_finetune.training.trainer import FinetuneTrainer, NonFiniteError
 from tests import runs, tiny
 
 # Adam would hide a wrong scale of the gradient.
@@ -86,6 +87,35 @@ def test_a_callback_that_runs_the_backward_pass_gets_the_same_weights():
     custom._callbacks.insert(1, OwnBackward("."))
     plain.train(), custom.train()
     assert runs.largest_difference(plain.model.state_dict(), custom.model.state_dict()) == 0
+
+
+def test_no_graph_outlives_its_step():
+    trainer = runs.build(runs.lm_config({**split(1, 2), "validation_data_path": ...})).trainer
+    markers, alive = [], []
+
+    def mark_graph(model, arguments, outputs):
+        alive.append(sum(marker() is not None for marker in markers))
+        marker = outputs["loss"].grad_fn.metadata["marker"] = torch.zeros(())
+        markers.append(weakref.ref(marker))
+
+    trainer.model.register_forward_hook(mark_graph)
+    trainer.train()
+    assert len(alive) > 4 and not any(alive)
+
+
+def test_a_subclass_that_changes_the_loss_is_followed():
+    class Doubling(FinetuneTrainer):
+        def batch_outputs(self, batch, for_training):
+            outputs = super().batch_outputs(batch, for_training)
+            return {**outputs, "loss": 2 * outputs["loss"]}
+
+    plain, doubled = (
+        runs.build(runs.lm_config({"trainer.optimizer.base": {"type": "sgd", "lr": rate}}), name)
+        for rate, name in ((0.2, "plain"), (0.1, "doubled"))
+    )
+    doubled.trainer.__class__ = Doubling
+    plain.trainer.train(), doubled.trainer.train()
+    assert runs.largest_difference(plain.model.state_dict(), doubled.model.state_dict()) < 1e-6
 
 
 def test_sparse_gradients_are_weighted_and_clipped():
