@@ -111,15 +111,13 @@ class _Projection:
         """Turn what `score` left into d loss / d logits, and pass that on to the three inputs."""
         for_hidden, for_weight, for_bias = gradients
         other = _other_token_share(self.smoothing, self.vocab_size)
+        floor = self.buffer.new_full((), -other)
+        tiles = torch.arange(len(self.starts), device=hidden.device)[:, None, None]
+        at_target = (self.target_tile[:, None] == tiles).to(floor) * (self.smoothing + other - 1)
         for index in range(len(self.starts)):
             tile, columns = self._tile(index, len(hidden))
-            tile *= self.to_probability[index, :, None]
-            if self.smoothing:
-                tile -= other
-            at_target = (self.target_tile == index).to(tile.dtype) * (self.smoothing + other - 1)
-            self.buffer[index, : len(hidden)].scatter_add_(
-                1, self.target_column, at_target[:, None]
-            )
+            torch.addcmul(floor, tile, self.to_probability[index, :, None], out=tile)
+            self.buffer[index, : len(hidden)].scatter_add_(1, self.target_column, at_target[index])
             if for_bias is not None:
                 for_bias[columns] += tile.sum(0)
             tile = tile.to(hidden.dtype)

@@ -20,9 +20,10 @@ from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_fro
 from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
 from allennlp_finetune.modeling.probes import hidden_before_output, probe
-from allennlp_finetune.modeling.speedups import speed_up
+from allennlp_finetune.modeling.speedups import recomputing, speed_up
+from allennlp_finetune.modeling.speedups.attention import skips_hidden_keys
 from allennlp_finetune.modeling.speedups.pruning import only_at
-from allennlp_finetune.modeling.speedups.repacking import repack
+from allennlp_finetune.modeling.speedups.repacking import LONGEST_ROW, repack
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -201,10 +202,11 @@ class TransformerLanguageModel(CheckedKeys, Model):
         if not (self.traits.follows_any_layout and labels.device.type == "cpu"):
             return inputs, labels
         may_share = not (self.training and self.traits.is_stochastic)
-        repacked = repack(inputs, labels, may_share, self.transformer.dtype)
         # An explicit mask replaces some models' windows, and others count them along the row.
         keys = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
-        limits = filter(None, (getattr(self.transformer.config, key, None) for key in keys))
+        limits = list(filter(None, (getattr(self.transformer.config, key, None) for key in keys)))
+        longest = min([LONGEST_ROW, *limits]) if skips_hidden_keys(self.transformer) else 0
+        repacked = repack(inputs, labels, may_share, self.transformer.dtype, longest)
         if repacked is None or any(repacked.labels.size(1) > limit for limit in limits):
             return inputs, labels
         return repacked
@@ -214,6 +216,8 @@ class TransformerLanguageModel(CheckedKeys, Model):
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
         is_tied = type(embedding) is torch.nn.Embedding and embedding.weight is output.weight
+        # autograd adds in place only if the sparse part comes first, and older nodes run later.
+        weight = output.weight[...]
         is_scored = labels != NO_TARGET
         with ExitStack() as stack:
             if is_tied and labels.device.type == "cpu":
@@ -222,9 +226,11 @@ class TransformerLanguageModel(CheckedKeys, Model):
             if not (self.training and self.transformer.is_gradient_checkpointing):
                 layers = self.traits.prunable_layers
                 stack.enter_context(only_at(self.transformer, layers, is_scored))
+                if torch.is_grad_enabled() and recomputing.pays(labels):
+                    stack.enter_context(recomputing.cheap_layers(self.transformer))
             (hidden,) = hidden_before_output(self.transformer, inputs)
         return sums_from_hidden(
-            hidden[is_scored], output.weight, output.bias, labels[is_scored], self.label_smoothing
+            hidden[is_scored], weight, output.bias, labels[is_scored], self.label_smoothing
         )
 
     def _plain_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:

@@ -1,9 +1,13 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from allennlp_finetune.modeling.speedups import attention, dropout
+from allennlp_finetune.modeling import loss as fused_loss
+from allennlp_finetune.modeling.speedups import attention, dropout, gelu, recomputing, visibility
 from tests import runs, tiny
 from tests.modeling.test_model import gradients, padded_batch
 
@@ -30,31 +34,21 @@ def test_dropout_follows_torchs_seed():
     assert torch.equal(draw(1), draw(1)) and not torch.equal(draw(1), draw(2))
 
 
-@pytest.mark.parametrize("kind", ["causal", "boolean", "additive", "none"])
-def test_attention_equals_the_formula_under_the_same_mask(kind, monkeypatch):
-    query, key, value = (torch.randn(2, 3, 11, 4).double().requires_grad_() for _ in range(3))
-    keep = (torch.rand(2, 3, 11, 11) > 0.25).to(torch.uint8)
-    allowed = {
-        "causal": torch.ones(11, 11).tril().bool(),
-        "none": torch.ones(11, 11).bool(),
-    }.get(kind, (torch.arange(11) < torch.tensor([[11], [6]]))[:, None, None])
-    bias = torch.zeros(allowed.shape).double().masked_fill(~allowed, -1e30)
-    rows_done = [0]
-
-    def known_mask(shape, probability):
-        rows_done.append(rows_done[-1] + shape[2])
-        return keep[:, :, rows_done[-2] : rows_done[-1], : shape[3]], 4 / 3
-
-    monkeypatch.setattr(attention, "draw_mask", known_mask)
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
-    mask = {"boolean": allowed, "additive": bias}.get(kind)
-    ours = attention.attend(query, key, value, mask, kind == "causal", 0.25, 0.5)
-    weights = (query @ key.transpose(2, 3) * 0.5 + bias).softmax(-1)
-    expected = (weights * keep / 0.75 @ value).transpose(1, 2)
-    torch.testing.assert_close(ours, expected)
-    direction = torch.randn_like(ours)
-    found = [torch.autograd.grad(r, (query, key, value), direction) for r in (ours, expected)]
-    torch.testing.assert_close(*found)
+def test_gelu_equals_torchs_in_value_and_both_derivatives(monkeypatch):
+    monkeypatch.setattr(gelu, "CHUNK", 50)
+    extremes = torch.tensor([0.0, 30, -30, 1e4, -1e4, 1e-30, 1e10, -1e10])
+    values = torch.cat([torch.linspace(-8, 8, 992), extremes]).view(8, -1).t().requires_grad_()
+    direction = torch.randn(values.shape)
+    found = []
+    for module, argument in (
+        (gelu.TanhGelu(), values),
+        (torch.nn.GELU(approximate="tanh"), values.double()),
+    ):
+        result = module(argument).float()
+        found.append((result, *torch.autograd.grad(result, values, direction)))
+    torch.testing.assert_close(*found, rtol=1e-6, atol=2e-6)
+    assert torch.autograd.gradgradcheck(gelu.TanhGelu(), torch.randn(9).double().requires_grad_())
+    assert gelu.TanhGelu()(torch.ones(0, 3)).shape == (0, 3)
 
 
 @pytest.mark.parametrize("padded", [True, False])
@@ -64,12 +58,13 @@ def test_the_whole_fast_path_equals_the_plain_one_when_nothing_is_dropped(
 ):
     drawn = []
 
-    def keep_all(shape, probability):
-        drawn.append(len(shape))
+    def keep_all(user, shape, probability):
+        drawn.append(user)
         return torch.ones(shape, dtype=torch.uint8), 1.0
 
-    for module in (attention, dropout):
-        monkeypatch.setattr(module, "draw_mask", keep_all)
+    monkeypatch.setattr(attention, "draw_mask", functools.partial(keep_all, "attention"))
+    monkeypatch.setattr(dropout, "draw_mask", functools.partial(keep_all, "dropout"))
+    monkeypatch.setattr(visibility, "QUERY_BLOCK", 4)
     batch = padded_batch()
     batch["attention_mask"] |= not padded
     found = []
@@ -78,7 +73,7 @@ def test_the_whole_fast_path_equals_the_plain_one_when_nothing_is_dropped(
         model.mask_seed = 1
         loss = model(**batch)["loss"]
         found.append({"loss": loss.detach(), **gradients(model, loss)})
-    assert 4 in drawn
+    assert ("dropout" if tiny.IS_CLASSIC else "attention") in drawn
     assert runs.largest_difference(*found) < 1e-5
 
 
@@ -97,7 +92,7 @@ def test_one_key_turns_all_off_and_the_run_is_the_same(key):
         return {type(module) for module in model.modules()}
 
     assert kinds(plain.model.transformer) == kinds(tiny.model("gpt2"))
-    assert {dropout.CheapDropout, torch.nn.GELU} <= kinds(fast.model)
+    assert {dropout.CheapDropout, gelu.TanhGelu} <= kinds(fast.model)
     assert not plain.model.speedups and not plain.trainer.optimizer.param_groups[0].get("fused")
     assert tiny.IS_CLASSIC or fast.trainer.optimizer.param_groups[0]["fused"]
 
@@ -127,7 +122,10 @@ def positions_computed(model, batch):
 
 @pytest.mark.current
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma2"])
-def test_repacking_changes_no_loss_and_no_gradient(family):
+@pytest.mark.parametrize("longest_row", [0, 2048])
+def test_repacking_changes_no_loss_and_no_gradient(family, longest_row, monkeypatch):
+    monkeypatch.setattr("allennlp_finetune.modeling.model.LONGEST_ROW", longest_row)
+    monkeypatch.setattr(visibility, "QUERY_BLOCK", 4)
     fast, plain = (tiny.language_model(family, speedups=on) for on in (True, False))
     saved = []
 
@@ -150,9 +148,79 @@ def test_a_start_is_shared_only_without_dropout_and_within_the_window():
     batch["target_mask"] = (torch.arange(12) == 11).expand(4, -1)
     noisy = tiny.language_model("gpt2", dropout=0.1)
     assert positions_computed(noisy, batch)[1] == 48
-    assert positions_computed(noisy.eval(), batch)[1] == 24
+    assert positions_computed(noisy.eval(), batch)[1] == 10 + 4
     windowed = tiny.language_model("gemma2", config_overrides={"sliding_window": 8})
     assert positions_computed(windowed, batch)[1] == 48
+
+
+@pytest.mark.current
+def test_one_row_is_made_only_where_attention_skips_the_other_records():
+    batch = prompts_with_a_shared_start([12] * 4, 10)
+    batch["target_mask"] = (torch.arange(12) == 11).expand(4, -1)
+    model = tiny.language_model("llama")
+    assert positions_computed(model, batch)[1] == 10 + 4
+    with torch.autocast("cpu", torch.bfloat16):
+        assert positions_computed(model, batch)[1] == 2 * (10 + 2)
+    model.transformer.set_attn_implementation("eager")
+    assert positions_computed(model, batch)[1] == 2 * (10 + 2)
+
+
+def test_a_tied_weight_gets_one_dense_gradient(monkeypatch):
+    made, make = [], fused_loss._sums_and_gradients
+
+    def note_place(*arguments):
+        sums, (for_hidden, for_weight, for_bias) = make(*arguments)
+        made.append(for_weight.data_ptr())
+        return sums, [for_hidden, for_weight, for_bias]
+
+    monkeypatch.setattr(fused_loss, "_sums_and_gradients", note_place)
+    model = tiny.language_model("gpt2")
+    model(**padded_batch())["loss"].backward()
+    assert made == [model.transformer.get_input_embeddings().weight.grad.data_ptr()]
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "bert", pytest.param("llama", marks=pytest.mark.current)]
+)
+def test_recomputing_changes_no_bit(family, precision, monkeypatch):
+    if tiny.IS_CLASSIC and precision != torch.float32:
+        pytest.skip("torch 1.12 lacks kernels for it")
+    model, batch = tiny.language_model(family, dropout=0.1, mask_probability=1), padded_batch()
+    remade, pack = [], recomputing._pack
+    monkeypatch.setattr(recomputing, "_pack", lambda t: remade.append(pack(t)) or remade[-1])
+    found = []
+    for fewest in (2048, 1):
+        monkeypatch.setattr(recomputing, "FEWEST_POSITIONS", fewest)
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision != torch.float32):
+            loss = model(**batch)["loss"]
+        found.append(gradients(model, loss))
+    assert runs.largest_difference(*found) == 0
+    assert sum(getter.__name__ == "make_again" for getter in remade) >= 2
+
+
+def test_a_recomputed_output_is_freed_unless_it_was_changed():
+    norm, linear = torch.nn.LayerNorm(4), torch.nn.Linear(4, 2)
+    values = torch.randn(3, 5, 4)
+    for factor in (None, 2):
+        with recomputing.cheap_layers(norm):
+            normed = norm(values)
+            result = linear(normed if factor is None else normed.mul_(factor))
+        normed = StorageWeakRef(normed.storage())
+        assert normed.expired() == (factor is None)
+        expected = linear(norm(values) * (factor or 1))
+        found = [torch.autograd.grad(r.sum(), linear.weight) for r in (result, expected)]
+        torch.testing.assert_close(*found)
+
+
+def test_recomputing_from_a_changed_input_is_an_error():
+    norm, values = torch.nn.LayerNorm(4), torch.randn(3, 4)
+    with recomputing.cheap_layers(norm):
+        result = norm(values).square().sum()
+    values.add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        result.backward()
 
 
 def test_only_layers_past_the_last_attention_are_pruned():

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from allennlp_finetune.modeling.speedups.attention import use_cheap_attention_dropout
+from allennlp_finetune.modeling.speedups.attention import use_block_attention
 from allennlp_finetune.modeling.speedups.dropout import CheapDropout
+from allennlp_finetune.modeling.speedups.gelu import TanhGelu
 
-# Each of these spells out the tanh form of GELU in eight operations.
-_SPELLED_OUT_GELUS = ("NewGELUActivation", "FastGELUActivation")
+_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "GELUTanh", "PytorchGELUTanh")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # Reuse large blocks, where glibc would unmap them and fault each page in again.
 _FAST_ALLOCATOR = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
@@ -28,11 +28,11 @@ def speed_up(transformer: Any) -> None:
     """Swap in the faster parts. Those that pay only on a CPU check the device at each call."""
     for parent in list(transformer.modules()):
         for name, child in list(parent._modules.items()):
-            if type(child).__name__ in _SPELLED_OUT_GELUS:
-                setattr(parent, name, torch.nn.GELU(approximate="tanh"))
+            if type(child).__name__ in _TANH_GELUS:
+                setattr(parent, name, TanhGelu())
             elif type(child) is torch.nn.Dropout:
                 setattr(parent, name, CheapDropout(child.p).train(child.training))
-    use_cheap_attention_dropout(transformer)
+    use_block_attention(transformer)
     if transformer.device.type == "cpu":
         # Whoever recomputes activations is short of memory, not of time.
         _tune_allocator(

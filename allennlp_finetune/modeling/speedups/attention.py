@@ -1,4 +1,7 @@
-"""Attention with dropout for CPUs, where dropout takes torch off its fused kernel."""
+"""Attention for CPUs, in blocks of queries that skip the keys that they cannot see.
+
+torch's fused kernel takes no dropout there, and computes all that an explicit mask hides.
+"""
 
 import functools
 from typing import Any, Optional
@@ -8,54 +11,150 @@ import transformers
 from torch import Tensor
 
 from allennlp_finetune.modeling.speedups.dropout import draw_mask, is_representable
+from allennlp_finetune.modeling.speedups.visibility import (
+    Block,
+    masked_blocks,
+    share_computed,
+    unmasked_blocks,
+)
 
-# A block of causal queries needs only the keys up to its own end.
-QUERY_BLOCK = 128
+# A block with more keys computes its weights again in the backward pass, so that the memory of
+# the weights grows with the length and not with its square.
+MOST_KEYS_KEPT = 256
+# Without dropout, torch's kernel is the faster unless enough can be skipped.
+_MOST_PAIRS_COMPUTED = 0.6
 
 
-class _DropAndMix(torch.autograd.Function):
-    """dropout(weights) @ values, which keeps a byte mask in place of the dropped weights."""
+def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
+    """(batch, length, heads, width), seen as (batch, key heads, length, group, width)."""
+    return states.unflatten(2, (key_heads, -1)).transpose(1, 2)
+
+
+def _scaled_rows(states: Tensor, key_heads: int, factor: float) -> Tensor:
+    """(batch x key heads, length, group, width), so that a block's queries are whole matrices."""
+    grouped = _by_key_head(states, key_heads)
+    return torch.mul(grouped, factor, out=states.new_empty(grouped.shape)).flatten(0, 1)
+
+
+def _at_queries(rows: Tensor, block: Block) -> Tensor:
+    return rows[:, block.queries].flatten(1, 2)
+
+
+def _put_at_queries(grouped: Tensor, block: Block, part: Tensor, factor: float) -> None:
+    place = grouped[:, :, block.queries]
+    torch.mul(part.view_as(place), factor, out=place)
+
+
+def _at_keys(rows: Tensor, block: Block) -> Tensor:
+    if isinstance(block.keys, slice):
+        return rows[:, block.keys]
+    return rows.index_select(1, block.keys)
+
+
+def _add_at_keys(rows: Tensor, block: Block, part: Tensor) -> None:
+    if isinstance(block.keys, slice):
+        rows[:, block.keys].add_(part)
+    else:
+        rows.index_add_(1, block.keys, part)
+
+
+def _weights(queries: Tensor, keys: Tensor, block: Block, batch_size: int) -> Tensor:
+    scores = queries.bmm(keys.mT)
+    if block.bias is not None:
+        shape = (batch_size, len(scores) // batch_size, block.query_count, -1, block.key_count)
+        scores.view(shape).add_(block.bias)
+    return scores.softmax(-1)
+
+
+def _dropped(weights: Tensor, keep: Optional[Tensor]) -> Tensor:
+    return weights if keep is None else keep.to(weights.dtype).mul_(weights)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[Block],
+        probability: float,
+        scale: float,
+    ) -> Tensor:
+        batch_size, key_heads, length, _ = key.shape
+        result = value.new_empty(batch_size, length, query.size(1), value.size(3))
+        mixed = _by_key_head(result, key_heads)
+        query = _scaled_rows(query.transpose(1, 2), key_heads, scale)
+        key, value = key.contiguous().flatten(0, 1), value.contiguous().flatten(0, 1)
+        kept: list[Optional[Tensor]] = []
+        for block in blocks:
+            weights = _weights(_at_queries(query, block), _at_keys(key, block), block, batch_size)
+            keep, rescale = draw_mask(weights.shape, probability) if probability else (None, 1.0)
+            part = _dropped(weights, keep).bmm(_at_keys(value, block))
+            _put_at_queries(mixed, block, part, rescale)
+            kept += [weights if block.key_count <= MOST_KEYS_KEPT else None, keep]
+        ctx.save_for_backward(query, key, value, result, *kept)
+        ctx.blocks, ctx.scale, ctx.rescale = blocks, scale, rescale
+        return result
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, values: Tensor, probability: float) -> Tensor:
-        keep, ctx.scale = draw_mask(weights.shape, probability)
-        ctx.save_for_backward(weights, values, keep)
-        return ((weights * keep) @ values).mul_(ctx.scale)
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor, None]:
-        weights, values, keep = ctx.saved_tensors
-        incoming, keep = incoming * ctx.scale, keep.to(weights.dtype)
-        for_weights = (incoming @ values.transpose(-1, -2)).mul_(keep)
-        return for_weights, keep.mul_(weights).transpose(-1, -2) @ incoming, None
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Optional[Tensor], ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A backward pass with create_graph=True needs second derivatives, which the fast "
+                "attention does not have. Set 'speedups' to false."
+            )
+        query, key, value, result, *kept = ctx.saved_tensors
+        heads = batch_size, key_heads = len(result), len(key) // len(result)
+        # What the softmax takes off each weight's gradient, as a sum over the width, not the keys.
+        offsets = _scaled_rows((incoming * result).sum(3, keepdim=True), key_heads, -1)
+        incoming = _scaled_rows(incoming, key_heads, ctx.rescale)
+        for_query = query.new_empty(*result.shape[:3], query.size(3))
+        for_grouped = _by_key_head(for_query, key_heads)
+        for_key, for_value = torch.zeros_like(key), torch.zeros_like(value)
+        for block, weights, keep in zip(ctx.blocks, kept[::2], kept[1::2]):
+            queries, keys = _at_queries(query, block), _at_keys(key, block)
+            if weights is None:
+                weights = _weights(queries, keys, block, batch_size)
+            dropped, for_part = _dropped(weights, keep), _at_queries(incoming, block)
+            _add_at_keys(for_value, block, dropped.mT.bmm(for_part))
+            for_scores = for_part.bmm(_at_keys(value, block).mT).mul_(dropped)
+            for_scores.addcmul_(weights, _at_queries(offsets, block))
+            _add_at_keys(for_key, block, for_scores.mT.bmm(queries))
+            _put_at_queries(for_grouped, block, for_scores.bmm(keys), ctx.scale)
+        for_key, for_value = for_key.unflatten(0, heads), for_value.unflatten(0, heads)
+        return for_query.transpose(1, 2), for_key, for_value, None, None, None
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Optional[Tensor],
-    is_causal: bool,
-    probability: float,
-    scale: float,
+    query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], probability: float, scale: float
 ) -> Tensor:
-    """Tensors are (batch, heads, length, width); the result is (batch, length, heads, width)."""
+    """Tensors are (batch, heads, length, width); the result is (batch, length, heads, width).
+
+    Keys and values may have fewer heads, each for a group of the queries' heads.
+    """
+    return _Attend.apply(query, key, value, blocks, probability, scale)
+
+
+def _is_autocast() -> bool:
+    one = torch.ones(1, 1, dtype=torch.float32)
+    return one.mm(one).dtype != torch.float32
+
+
+def _blocks_if_faster(
+    query: Tensor, mask: Optional[Tensor], is_causal: bool, probability: float
+) -> Optional[list[Block]]:
     length = query.size(2)
-    if is_causal:
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
-    if mask is not None and mask.dtype == torch.bool:
-        mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
-    query, key, value = (query * scale).contiguous(), key.contiguous(), value.contiguous()
-    block = QUERY_BLOCK if is_causal else length
-    mixed = []
-    for start, queries in zip(range(0, length, block), query.split(block, dim=2)):
-        stop = start + block
-        scores = queries @ key[:, :, :stop].transpose(-1, -2)
-        if mask is not None:
-            scores += mask[..., start:stop, :stop]
-        result = _DropAndMix.apply(scores.softmax(-1), value[:, :, :stop], probability)
-        mixed.append(result.transpose(1, 2))
-    return torch.cat(mixed, dim=1)
+    if probability and not is_representable(probability):
+        return None
+    if mask is None:
+        return unmasked_blocks(length, is_causal, query.dtype) if probability else None
+    if mask.requires_grad or mask.shape[1:] not in ((1, 1, length), (1, length, length)):
+        return None
+    blocks = masked_blocks(mask, query.dtype)
+    if blocks and (probability or share_computed(blocks) <= _MOST_PAIRS_COMPUTED):
+        return blocks
+    return None
 
 
 def _attention(
@@ -68,27 +167,37 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> Any:
-    is_plain = (
-        not args
-        and query.shape == key.shape
+    blocks, probability = None, options.get("dropout", 0.0)
+    if (
+        getattr(module, "attends_in_blocks", False)
+        and query.device.type == "cpu"
+        and query.dtype == key.dtype == value.dtype == torch.float32
+        and not (args or _is_autocast())
+        and query.numel()
+        and (query.size(0), query.size(2)) == (key.size(0), key.size(2))
         and all(options.get(name) is None for name in ("position_bias", "softcap", "head_mask"))
-    )
-    if not (
-        is_plain
-        and getattr(module, "has_cheap_dropout", False)
-        and is_representable(options.get("dropout", 0.0))
-        and (query.device.type, value.dtype) == ("cpu", torch.float32)
     ):
+        is_causal = options.get("is_causal")
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", True)
+        blocks = _blocks_if_faster(query, attention_mask, is_causal, probability)
+    if blocks is None:
         return sdpa(module, query, key, value, attention_mask, *args, **options)
-    is_causal = options.get("is_causal")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
     scale = options.get("scaling") or query.size(-1) ** -0.5
-    is_causal = is_causal and attention_mask is None
-    return attend(query, key, value, attention_mask, is_causal, options["dropout"], scale), None
+    return attend(query, key, value, blocks, probability, scale), None
 
 
-def use_cheap_attention_dropout(transformer: Any) -> None:
+def skips_hidden_keys(transformer: Any) -> bool:
+    """Whether the model's attention comes here, so that a long row of records costs no more."""
+    return (
+        getattr(transformer, "_supports_attention_backend", False)
+        and transformer.config._attn_implementation == "sdpa"
+        and transformer.dtype == torch.float32
+        and not _is_autocast()
+    )
+
+
+def use_block_attention(transformer: Any) -> None:
     """Route this model's "sdpa" attention here. Other models in the process keep torch's."""
     functions = getattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
     if functions is None:
@@ -97,4 +206,4 @@ def use_cheap_attention_dropout(transformer: Any) -> None:
         functions["sdpa"] = functools.partial(_attention, functions["sdpa"])
     for module in transformer.modules():
         if "Attention" in type(module).__name__:
-            module.has_cheap_dropout = True
+            module.attends_in_blocks = True

@@ -16,6 +16,8 @@ from allennlp_finetune.modeling.objectives import NO_TARGET
 
 # An explicit attention mask has a cost, which a smaller saving would not repay.
 _MOST_POSITIONS_KEPT = 0.9
+# The mask of one row grows with the square of its length, and has 16 MB here.
+LONGEST_ROW = 2048
 
 
 class Repacked(NamedTuple):
@@ -44,9 +46,16 @@ def _shared_length(records: list[Tensor]) -> int:
 
 
 def repack(
-    inputs: dict[str, Any], labels: Tensor, may_share: bool, dtype: torch.dtype
+    inputs: dict[str, Any],
+    labels: Tensor,
+    may_share: bool,
+    dtype: torch.dtype,
+    single_row_limit: int = 0,
 ) -> Optional[Repacked]:
-    """None where little would be saved. With dropout, a shared start would share its noise."""
+    """None where little would be saved. With dropout, a shared start would share its noise.
+
+    A batch that fits in `single_row_limit` positions becomes one row, which needs no padding.
+    """
     ids = inputs["input_ids"]
     records = _records(ids, labels, inputs.get("position_ids"))
     if not records:
@@ -54,7 +63,10 @@ def repack(
     shared = _shared_length(records) if may_share else 0
     records.sort(key=lambda record: -record.size(1))
     own_tokens = sum(record.size(1) - shared for record in records)
-    rows: list[list[Tensor]] = [[] for _ in range(-(-own_tokens // (ids.size(1) - shared)))]
+    row_count = -(-own_tokens // (ids.size(1) - shared))
+    if shared + own_tokens <= single_row_limit:
+        row_count = 1
+    rows: list[list[Tensor]] = [[] for _ in range(row_count)]
     lengths = [shared] * len(rows)
     for record in records:
         shortest = lengths.index(min(lengths))
