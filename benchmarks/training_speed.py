@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--text", default="data/reference.txt")
     parser.add_argument("--chats", default="data/chats.jsonl")
-    parser.add_argument("--perplexity-length", type=int, default=64)
+    parser.add_argument("--perplexity-length", type=int, default=256)
     args = parser.parse_args()
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{torch.get_num_threads()} threads, {versions}")

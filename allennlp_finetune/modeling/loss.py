@@ -10,9 +10,9 @@ from torch import Tensor
 
 # On a CPU, a tile of this many vocabulary entries stays in cache between the product that makes
 # it and the passes over it. A GPU does best on one wide product.
-CPU_TILE_COLUMNS = 2048
-# The most logits held at once: 128 MB of them on a CPU, 512 MB on a GPU.
-CPU_CHUNK_LOGITS = 2**25
+CPU_TILE_COLUMNS = 1024
+# The most logits held at once: 256 MB of them on a CPU, 512 MB on a GPU.
+CPU_CHUNK_LOGITS = 2**26
 GPU_CHUNK_LOGITS = 2**27
 
 

@@ -97,6 +97,15 @@ def test_one_key_turns_all_off_and_the_run_is_the_same(key):
     assert tiny.IS_CLASSIC or fast.trainer.optimizer.param_groups[0]["fused"]
 
 
+@pytest.mark.current
+def test_a_sped_up_model_can_still_be_compiled(monkeypatch):
+    monkeypatch.setattr(visibility, "QUERY_BLOCK", 2)
+    model, batch = tiny.language_model("gpt2"), padded_batch()
+    expected = gradients(model, model(**batch)["loss"])
+    model.transformer.transformer.h[0].compile(backend="aot_eager")
+    assert runs.largest_difference(gradients(model, model(**batch)["loss"]), expected) < 1e-6
+
+
 def test_other_models_in_the_process_are_left_alone(monkeypatch):
     ids = torch.tensor([[5, 6, 7]])
     tiny.language_model("gpt2", dropout=0.1)(ids)

@@ -170,6 +170,7 @@ def _attention(
     blocks, probability = None, options.get("dropout", 0.0)
     if (
         getattr(module, "attends_in_blocks", False)
+        and not transformers.utils.is_torchdynamo_compiling()
         and query.device.type == "cpu"
         and query.dtype == key.dtype == value.dtype == torch.float32
         and not (args or _is_autocast())
