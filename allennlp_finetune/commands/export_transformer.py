@@ -1,30 +1,23 @@
 """`allennlp export-transformer ARCHIVE DIR`."""
 
 import argparse
-import logging
-import sys
 from pathlib import Path
 from typing import Any
 
 from allennlp.commands import Subcommand
-from allennlp.common.checks import ConfigurationError
 from allennlp.models import load_archive
 
+from allennlp_finetune.commands.quiet import quietly
 from allennlp_finetune.modeling.exporting import check_destination, export, find_exportable
 from allennlp_finetune.registration import register
 
 
 def _run(args: argparse.Namespace) -> None:
-    logging.disable(logging.INFO)
-    try:
+    with quietly("export-transformer"):
         check_destination(args.directory)
         model = load_archive(args.archive, overrides=args.overrides).model
         exportable = find_exportable(model, args.module, args.adapter_only)
         difference = export(exportable, args.directory, args.adapter_only, verify=True)
-    except (ConfigurationError, FileNotFoundError) as error:
-        sys.exit(f"allennlp export-transformer: {error}")
-    finally:
-        logging.disable(logging.NOTSET)
     print(
         f"Exported to {args.directory}. Loaded again from there, its outputs differ from the "
         f"archive's by at most {difference:.1e}."

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import logging
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -19,6 +18,7 @@ from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_compat.patch import replaced
+from allennlp_finetune.commands.quiet import quietly
 from allennlp_finetune.registration import register
 from allennlp_finetune.reporting.plan_table import format_plan
 from allennlp_finetune.training.inspection import describe_plan
@@ -52,14 +52,8 @@ def plan_from_file(config: str, overrides: Union[str, dict[str, Any]] = "") -> d
 
 
 def _run(args: argparse.Namespace) -> None:
-    logging.disable(logging.INFO)  # warnings belong to the plan; the echo of the config does not
-    try:
-        with redirect_stdout(sys.stderr):
-            plan = plan_from_file(args.config, args.overrides)
-    except ConfigurationError as error:
-        sys.exit(f"allennlp plan: {error}")
-    finally:
-        logging.disable(logging.NOTSET)
+    with quietly("plan"), redirect_stdout(sys.stderr):
+        plan = plan_from_file(args.config, args.overrides)
     print(json.dumps(plan, indent=2) if args.json else format_plan(plan))
 
 

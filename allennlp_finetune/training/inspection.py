@@ -8,6 +8,7 @@ import torch
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
+from allennlp_finetune.modeling.speedups.recomputing import watching_kept
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.training.loaders import steps_per_epoch
@@ -74,15 +75,14 @@ def _activation_bytes(trainer: Any, batch: Any) -> int:
     weights = {weight.data_ptr() for weight in trainer.model.parameters()}
     kept: dict[int, int] = {}
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def note(tensor: torch.Tensor) -> None:
         owner = tensor if tensor._base is None else tensor._base
         if not owner.is_sparse and owner.data_ptr() not in weights:
             kept[owner.data_ptr()] = owner.numel() * owner.element_size()
-        return tensor.detach()
 
     trainer.model.train()
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.batch_outputs(batch, for_training=True)
+    with watching_kept(note):
+        trainer.batch_outputs(dict(batch), for_training=True)  # a Turn would run its backward pass
     return sum(kept.values())
 
 

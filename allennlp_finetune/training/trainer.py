@@ -27,7 +27,7 @@ from allennlp_finetune.training.loaders import has_unrepeatable_order
 from allennlp_finetune.training.progress import Progress, StepEnd, highest_rate
 from allennlp_finetune.training.recorder import RunRecorder
 from allennlp_finetune.training.seeding import derive_seed, seed_everything
-from allennlp_finetune.training.tuning import PRECISIONS, check_precision, tune
+from allennlp_finetune.training.tuning import PRECISIONS, allows_speedups, check_precision, tune
 from allennlp_finetune.training.weighting import StepWeights, Totals, batch_weight, input_tokens
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self._check_setup(validate_first)
         self._autocast_type = PRECISIONS[precision]
         self._validates_first = validate_first
-        self._is_adam_fused = tune(model, optimizer, speedups)
+        self._speedups = speedups and allows_speedups(model)
+        self._is_adam_fused = tune(model, optimizer, self._speedups)
         self._weights = StepWeights()
         self.interrupts = Interrupts()
         # Masks must be the same on every worker, and the config's seeds decide them.
@@ -181,7 +182,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
             outputs["loss"].register_hook(lambda gradient, factor=factor: gradient * factor)
             if not is_final:
                 self.backward(outputs["loss"])
-        if for_training and turn is batch and self._may_drop_graph():
+        if for_training and turn is batch and self._speedups and self._may_drop_graph():
             # The host would hold the graph through the next forward pass, and its many small
             # nodes would keep the freed activations' memory in pieces too small to use again.
             self.backward(outputs["loss"])

@@ -25,11 +25,18 @@ def check_precision(precision: str, model: torch.nn.Module, use_amp: bool) -> No
         raise ConfigurationError("'precision' is 'bf16', which this GPU lacks. Use 'fp16'.")
 
 
+def _language_models(model: torch.nn.Module) -> list[TransformerLanguageModel]:
+    return [module for module in model.modules() if isinstance(module, TransformerLanguageModel)]
+
+
+def allows_speedups(model: torch.nn.Module) -> bool:
+    return all(language_model.speedups for language_model in _language_models(model))
+
+
 def tune(model: torch.nn.Module, optimizer: Any, speedups: bool) -> bool:
-    """Apply every speed-up, or none if the trainer or the model says so. True if Adam is fused."""
-    language_models = [m for m in model.modules() if isinstance(m, TransformerLanguageModel)]
-    if not (speedups and all(language_model.speedups for language_model in language_models)):
-        for language_model in language_models:
+    """Apply every speed-up, or turn them all off. True if Adam is fused."""
+    if not speedups:
+        for language_model in _language_models(model):
             language_model.speedups = False
         return False
     for transformer in find_transformers(model).values():

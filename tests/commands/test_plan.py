@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from allennlp_finetune.commands.plan import plan_from_file
+from allennlp_finetune.modeling.speedups import recomputing
 from allennlp_finetune.reporting.plan_table import format_plan
 from tests import runs
 
@@ -64,6 +65,16 @@ def test_for_other_models(kind):
     else:
         config = runs.lm_config({**CHANGES, "model.lora": {"r": 2}}, layers=3)
     assert_plan_is_the_run(plan_from_file(saved(config)), config)
+
+
+def test_the_memory_leaves_out_just_what_is_recomputed(monkeypatch):
+    path = runs.write_lines("even.txt", ["the cat sat on the mat"] * 8)
+    config = runs.lm_config({"train_data_path": path, "validation_data_path": ...})
+    found = []
+    for fewest in (2048, 1):
+        monkeypatch.setattr(recomputing, "FEWEST_POSITIONS", fewest)
+        found.append(plan_from_file(saved(config))["memory_bytes"]["activations"])
+    assert 0.6 * found[0] < found[1] < 0.9 * found[0]
 
 
 def test_targets_are_marked_and_workers_share_the_steps():

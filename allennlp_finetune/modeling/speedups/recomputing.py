@@ -4,7 +4,8 @@ The output is cheap to make again from the input, so a large batch need not hold
 """
 
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator, Optional
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from allennlp_finetune.modeling.speedups.gelu import TanhGelu
 FEWEST_POSITIONS = 2048
 _CHEAP_LAYERS = (torch.nn.LayerNorm, torch.nn.GELU, torch.nn.SiLU, TanhGelu)
 _CHEAP_IN_TRANSFORMERS = ("GELUActivation", "SiLUActivation")
+_watcher: ContextVar[Optional[Callable[[Tensor], Any]]] = ContextVar("watcher", default=None)
 
 
 def _keep(tensor: Tensor) -> Callable[[], Tensor]:
@@ -39,7 +41,10 @@ def _note_origin(module: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
 def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     whole = tensor if tensor._base is None else tensor._base
     module, given, version = vars(whole).get("origin", (None, None, None))
-    if version != whole._version:
+    is_made_again, watcher = version == whole._version, _watcher.get()
+    if watcher is not None:
+        watcher(given() if is_made_again else tensor)
+    if not is_made_again:
         return _keep(tensor)
     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
 
@@ -66,3 +71,19 @@ def cheap_layers(transformer: Any) -> Iterator[None]:
                 stack.enter_context(module.register_forward_hook(_note_origin))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack, lambda get: get()))
         yield
+
+
+@contextmanager
+def watching_kept(watcher: Callable[[Tensor], Any]) -> Iterator[None]:
+    """Show `watcher` all that is kept. torch's hooks alone would be hidden by `cheap_layers`."""
+
+    def pack(tensor: Tensor) -> Tensor:
+        watcher(tensor)
+        return tensor.detach()
+
+    token = _watcher.set(watcher)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            yield
+    finally:
+        _watcher.reset(token)
