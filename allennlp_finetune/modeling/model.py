@@ -21,9 +21,8 @@ from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
 from allennlp_finetune.modeling.probes import hidden_before_output, probe
 from allennlp_finetune.modeling.speedups import recomputing, speed_up
-from allennlp_finetune.modeling.speedups.attention import skips_hidden_keys
 from allennlp_finetune.modeling.speedups.pruning import only_at
-from allennlp_finetune.modeling.speedups.repacking import LONGEST_ROW, repack
+from allennlp_finetune.modeling.speedups.repacking import repack_for
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -202,14 +201,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
         if not (self.traits.follows_any_layout and labels.device.type == "cpu"):
             return inputs, labels
         may_share = not (self.training and self.traits.is_stochastic)
-        # An explicit mask replaces some models' windows, and others count them along the row.
-        keys = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
-        limits = list(filter(None, (getattr(self.transformer.config, key, None) for key in keys)))
-        longest = min([LONGEST_ROW, *limits]) if skips_hidden_keys(self.transformer) else 0
-        repacked = repack(inputs, labels, may_share, self.transformer.dtype, longest)
-        if repacked is None or any(repacked.labels.size(1) > limit for limit in limits):
-            return inputs, labels
-        return repacked
+        return repack_for(self.transformer, inputs, labels, may_share) or (inputs, labels)
 
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         embedding = self.transformer.get_input_embeddings()

@@ -13,11 +13,16 @@ import torch
 from torch import Tensor
 
 from allennlp_finetune.modeling.objectives import NO_TARGET
+from allennlp_finetune.modeling.speedups.attention import skips_hidden_keys
 
 # An explicit attention mask has a cost, which a smaller saving would not repay.
 _MOST_POSITIONS_KEPT = 0.9
 # The mask of one row grows with the square of its length, and has 16 MB here.
 LONGEST_ROW = 2048
+# An explicit mask replaces some models' windows, and others count them along the row.
+_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
+# Past this position, LongRoPE turns to other frequencies for the whole batch.
+_ROPE_SWITCH_KEY = "original_max_position_embeddings"
 
 
 class Repacked(NamedTuple):
@@ -91,3 +96,26 @@ def repack(
     mask = torch.zeros(sees.shape, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
     layout = {"input_ids": new_ids, "position_ids": positions, "attention_mask": mask[:, None]}
     return Repacked({**inputs, **layout}, new_labels)
+
+
+def _settings(config: Any, keys: tuple[str, ...]) -> list[int]:
+    """Also from the text model of a multimodal config, and from the rotary settings."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    found = [getattr(owner, key, None) or rope.get(key) for owner in (config, text) for key in keys]
+    return [value for value in found if value]
+
+
+def repack_for(
+    transformer: Any, inputs: dict[str, Any], labels: Tensor, may_share: bool
+) -> Optional[Repacked]:
+    """`repack`, within the lengths at which this model treats any layout alike."""
+    config = transformer.config
+    if any(labels.size(1) > switch for switch in _settings(config, (_ROPE_SWITCH_KEY,))):
+        return None
+    windows = _settings(config, _WINDOW_KEYS)
+    longest = min([LONGEST_ROW, *windows]) if skips_hidden_keys(transformer) else 0
+    repacked = repack(inputs, labels, may_share, transformer.dtype, longest)
+    if repacked is None or any(repacked.labels.size(1) > window for window in windows):
+        return None
+    return repacked
