@@ -208,7 +208,8 @@ class TransformerLanguageModel(CheckedKeys, Model):
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
         is_tied = type(embedding) is torch.nn.Embedding and embedding.weight is output.weight
-        # autograd adds in place only if the sparse part comes first, and older nodes run later.
+        # autograd adds the two in place only if the rows arrive first. It runs older nodes later,
+        # so the dense part waits in an alias that is made before the lookup.
         weight = output.weight[...]
         is_scored = labels != NO_TARGET
         with ExitStack() as stack:
