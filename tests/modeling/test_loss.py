@@ -60,6 +60,18 @@ def test_any_tiling_gives_torchs_loss_and_gradients(
         torch.testing.assert_close(ours, theirs)
 
 
+def test_a_part_that_all_embeddings_share_does_not_blur_the_gradient():
+    # GPT-2's have one. It magnifies any error in the sum of a row's probabilities.
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(32, 16), torch.randn(50257, 16)
+    hidden[:, 0], weight[:, 0] = 0, 30
+    targets = torch.randint(len(weight), (32,))
+    ours, exact = hidden.clone().requires_grad_(), hidden.double().requires_grad_()
+    loss.sums_from_hidden(ours, weight, None, targets, 0.1).loss.backward()
+    torch_loss(exact @ weight.double().t(), targets, 0.1, reduction="sum").backward()
+    assert (ours.grad - exact.grad).norm() / exact.grad.norm() < 5e-5  # fp32 torch gives 5e-4
+
+
 def test_a_tie_for_the_top_goes_to_the_first_token():
     targets = torch.tensor([0, 1, 3000])
     sums = loss.sums_from_hidden(torch.ones(3, 2), torch.zeros(3001, 2), None, targets, 0)
