@@ -3,6 +3,7 @@
 With smoothing e, the target has probability 1 - e and each other token e / (V - 1).
 """
 
+from itertools import compress
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -155,6 +156,21 @@ def _sums_and_gradients(
     return sums, [for_hidden, for_weight, for_bias]
 
 
+def _differentiable_gradients(
+    tensors: list[Any],
+    targets: Tensor,
+    smoothing: float,
+    dtype: torch.dtype,
+    wanted: tuple[bool, ...],
+) -> list[Optional[Tensor]]:
+    """For a second derivative, which needs all the logits and their graph."""
+    # Aliases, or a tied weight would also get what reaches it through the hidden states.
+    aliases: list[Any] = [None if t is None else t.to(dtype).view_as(t) for t in tensors]
+    loss = sums_from_logits(torch.nn.functional.linear(*aliases), targets, smoothing).loss
+    found = iter(torch.autograd.grad(loss, list(compress(aliases, wanted)), create_graph=True))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
 class _FusedLoss(torch.autograd.Function):
     """Makes the gradients in the forward pass, while each chunk's logits exist."""
 
@@ -175,11 +191,13 @@ class _FusedLoss(torch.autograd.Function):
         return loss, statistics
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, incoming: Tensor, unused: Tensor) -> tuple[Optional[Tensor], ...]:
         # The buffers are handed over, not copied, so a second backward pass makes them anew.
         gradients, ctx.gradients = ctx.gradients, None
         hidden, weight, bias, targets = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            gradients = _differentiable_gradients([hidden, weight, bias], targets, *ctx.settings)
+            return (*(None if g is None else g * incoming for g in gradients), None, None)
         if gradients is None:
             _, gradients = _sums_and_gradients(hidden, weight, bias, targets, *ctx.settings)
         return (*(None if g is None else g.mul_(incoming) for g in gradients), None, None)

@@ -21,6 +21,7 @@ from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
 from allennlp_finetune.modeling.probes import hidden_before_output, probe
 from allennlp_finetune.modeling.speedups import recomputing, speed_up
+from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.speedups.repacking import repack_for
 from allennlp_finetune.pretrained import (
@@ -213,8 +214,10 @@ class TransformerLanguageModel(CheckedKeys, Model):
         weight = output.weight[...]
         is_scored = labels != NO_TARGET
         with ExitStack() as stack:
-            if is_tied and labels.device.type == "cpu":
+            if is_tied and labels.device.type == "cpu" and torch.is_grad_enabled():
                 stack.enter_context(replaced(embedding, "sparse", True))
+                if weight.requires_grad:
+                    weight.register_hook(lambda _: refuse_second_derivative("the tied lookup"))
             # A block that is recomputed during the backward pass would miss the hooks.
             if not (self.training and self.transformer.is_gradient_checkpointing):
                 layers = self.traits.prunable_layers

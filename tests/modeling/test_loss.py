@@ -72,6 +72,26 @@ def test_a_part_that_all_embeddings_share_does_not_blur_the_gradient():
     assert (ours.grad - exact.grad).norm() / exact.grad.norm() < 5e-5  # fp32 torch gives 5e-4
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_gradient_penalty_gets_torchs_second_derivative(has_bias, is_frozen):
+    torch.manual_seed(0)
+    head = LanguageModelHead(8, 20, bias=has_bias, label_smoothing=0.1)
+    head.weight.requires_grad_(not is_frozen)
+    noise, targets = torch.randn(4, 8, requires_grad=True), torch.arange(4)
+    wanted = [tensor for tensor in (noise, *head.parameters()) if tensor.requires_grad]
+
+    def penalized(loss_of):
+        value = loss_of((head.weight[targets + 1] + noise).tanh())  # as with a tied embedding
+        first = torch.autograd.grad(value, wanted, create_graph=True)
+        return torch.autograd.grad(value + sum(part.square().sum() for part in first), wanted)
+
+    torch.testing.assert_close(
+        penalized(lambda hidden: head(hidden, targets).loss),
+        penalized(lambda hidden: torch_loss(head.logits(hidden), targets, 0.1)),
+    )
+
+
 def test_a_tie_for_the_top_goes_to_the_first_token():
     targets = torch.tensor([0, 1, 3000])
     sums = loss.sums_from_hidden(torch.ones(3, 2), torch.zeros(3001, 2), None, targets, 0)

@@ -152,6 +152,28 @@ def test_recomputing_changes_no_bit(family, precision, monkeypatch):
     assert sum(getter.__name__ == "make_again" for getter in remade) >= 2
 
 
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama"])
+def test_a_whole_models_second_derivative_is_that_of_the_plain_path(family, monkeypatch):
+    monkeypatch.setattr(recomputing, "FEWEST_POSITIONS", 1)
+    batch, found = padded_batch(), []
+    for speedups in (True, False):
+        model = tiny.language_model(family, speedups=speedups, label_smoothing=0.1).eval()
+        if hasattr(model.transformer, "set_attn_implementation"):
+            model.transformer.set_attn_implementation("eager")  # no fused kernel has one
+        model.transformer.get_input_embeddings().requires_grad_(family == "llama")  # not tied
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        first = torch.autograd.grad(model(**batch)["loss"], weights, create_graph=True)
+        found.append(torch.autograd.grad(sum(part.square().sum() for part in first), weights))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_a_tied_weights_second_derivative_is_refused_with_the_fix():
+    model = tiny.language_model("gpt2")
+    loss = model(**padded_batch())["loss"]
+    with pytest.raises(RuntimeError, match="tied lookup.*'speedups' to false"):
+        torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+
+
 def test_a_recomputed_output_is_freed_unless_it_was_changed():
     norm, linear = torch.nn.LayerNorm(4), torch.nn.Linear(4, 2)
     values = torch.randn(3, 5, 4)

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from allennlp_finetune.modeling.speedups.dropout import draw_mask, is_representable
+from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.visibility import (
     Block,
     masked_blocks,
@@ -99,11 +100,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Optional[Tensor], ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A backward pass with create_graph=True needs second derivatives, which the fast "
-                "attention does not have. Set 'speedups' to false."
-            )
+        refuse_second_derivative("the fast attention")
         query, key, value, result, *kept = ctx.saved_tensors
         heads = batch_size, key_heads = len(result), len(key) // len(result)
         # What the softmax takes off each weight's gradient, as a sum over the width, not the keys.
