@@ -106,15 +106,22 @@ def embed_new_tokens(transformer: Any, tokenizer: Any, source: TokenizerSource) 
                     table[new_ids[0]] = table[pieces].mean(0)
 
 
+def is_checkpointing(transformer: Any) -> bool:
+    """transformers' own property has changed its name, and warns under the old one."""
+    return any(getattr(part, "gradient_checkpointing", False) for part in transformer.modules())
+
+
 def enable_gradient_checkpointing(transformer: Any) -> None:
     if not transformer.supports_gradient_checkpointing:
         raise ConfigurationError(
             f"'gradient_checkpointing' is true, but {type(transformer).__name__} does not support "
             "it. Remove the key, and lower the batch size instead."
         )
-    enable = transformer.gradient_checkpointing_enable
-    if "gradient_checkpointing_kwargs" in inspect.signature(enable).parameters:
-        enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    name = "activation" if hasattr(transformer, "activation_checkpointing_enable") else "gradient"
+    enable = getattr(transformer, f"{name}_checkpointing_enable")
+    key = f"{name}_checkpointing_kwargs"
+    if key in inspect.signature(enable).parameters:
+        enable(**{key: {"use_reentrant": False}})
         if hasattr(transformer, "_require_grads_hook"):
             # Only the re-entrant kind needs this, and it would run backward through frozen blocks.
             transformer.disable_input_require_grads()

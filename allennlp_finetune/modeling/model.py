@@ -219,7 +219,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
                 if weight.requires_grad:
                     weight.register_hook(lambda _: refuse_second_derivative("the tied lookup"))
             # A block that is recomputed during the backward pass would miss the hooks.
-            if not (self.training and self.transformer.is_gradient_checkpointing):
+            if not (self.training and loading.is_checkpointing(self.transformer)):
                 layers = self.traits.prunable_layers
                 stack.enter_context(only_at(self.transformer, layers, is_scored))
                 if torch.is_grad_enabled() and recomputing.pays(labels):

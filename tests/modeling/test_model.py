@@ -13,6 +13,7 @@ from allennlp.data import Vocabulary
 from allennlp.models import load_archive
 
 from allennlp_finetune import TransformerLanguageModel
+from allennlp_finetune.modeling import loading
 from allennlp_finetune.modeling.loss import LossSums
 from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows
@@ -175,6 +176,7 @@ def test_a_huge_nll_leaves_valid_json():
     assert values["nll"] == 800 and values["perplexity"] > 1e300
 
 
+@pytest.mark.filterwarnings("error:.*checkpointing:FutureWarning")
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_checkpointing_with_frozen_embeddings_gives_the_same_gradients(family):
     batch, found = padded_batch(), []
@@ -184,7 +186,7 @@ def test_checkpointing_with_frozen_embeddings_gives_the_same_gradients(family):
             weight.requires_grad_(not any(word in name for word in ("embeddings", "wte", "wpe")))
         torch.manual_seed(5)
         found.append(gradients(model, model(**batch)["loss"]))
-    assert model.transformer.is_gradient_checkpointing
+        assert loading.is_checkpointing(model.transformer) == recomputes
     assert runs.largest_difference(*found) < 1e-6
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from allennlp_finetune.modeling.loading import is_checkpointing
 from allennlp_finetune.modeling.speedups.attention import use_block_attention
 from allennlp_finetune.modeling.speedups.dropout import CheapDropout
 from allennlp_finetune.modeling.speedups.gelu import TanhGelu
@@ -35,6 +36,4 @@ def speed_up(transformer: Any) -> None:
     use_block_attention(transformer)
     if transformer.device.type == "cpu":
         # Whoever recomputes activations is short of memory, not of time.
-        _tune_allocator(
-            _LEAN_ALLOCATOR if transformer.is_gradient_checkpointing else _FAST_ALLOCATOR
-        )
+        _tune_allocator(_LEAN_ALLOCATOR if is_checkpointing(transformer) else _FAST_ALLOCATOR)
