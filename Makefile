@@ -3,7 +3,7 @@ CLASSIC_PYTHON ?= $(shell sh scripts/find_python310.sh)
 BIN := .venv/bin
 HOST := allennlp==2.10.1
 
-.PHONY: install data demo test test-classic lint bench
+.PHONY: install data demo test test-classic test-gpu lint bench
 
 install: .venv/.installed
 
@@ -42,6 +42,10 @@ test: install .venv/allennlp-models
 
 test-classic: .venv-classic/.installed
 	.venv-classic/bin/python -m pytest -q -n 2 --dist worksteal -m "not current"
+
+test-gpu: .venv/.bench
+	$(BIN)/python -m pytest -q -rs tests/test_gpu.py
+	$(BIN)/python -m benchmarks.gpu_speed
 
 lint: install
 	$(BIN)/ruff check .

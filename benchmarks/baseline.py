@@ -50,8 +50,8 @@ def main(job_file: Path) -> None:
     smoothing = work.smoothing * config.vocab_size / (config.vocab_size - 1)
     settings = {
         "output_dir": str(job_file.parent),
-        "use_cpu": True,
-        "bf16": False,
+        "use_cpu": work.cuda_device < 0,
+        "bf16": work.precision == "bf16",
         "optim": "adamw_torch_fused",
         "learning_rate": RATE,
         "weight_decay": WEIGHT_DECAY,

@@ -80,7 +80,8 @@ def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
             for _ in range(warm_up - 1 + rounds):
                 for contender in contenders.values():
                     contender.step()
-                rates.append(matmul_rate())
+                if work.model_name == GPT2:
+                    rates.append(matmul_rate())
         finally:
             for contender in contenders.values():
                 contender.stop()

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any, Optional
 
+import torch
+
 _MARK = "step finished: "
 
 
@@ -19,6 +21,14 @@ def peak_memory() -> int:
     return int(kilobytes) * 1024
 
 
+def _peak_gpu_memory() -> int:
+    """The same for tensors on the GPU, once the device has finished what it was given."""
+    torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
 class Turns:
     """The training process's side."""
 
@@ -26,7 +36,9 @@ class Turns:
         self._started = time.perf_counter()
 
     def step_finished(self) -> None:
-        result = {"seconds": time.perf_counter() - self._started, "peak": peak_memory()}
+        on_gpu = torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
+        peak = _peak_gpu_memory() if on_gpu else peak_memory()
+        result = {"seconds": time.perf_counter() - self._started, "peak": peak}
         print(f"\n{_MARK}{json.dumps(result)}", flush=True)
         if not sys.stdin.readline():
             sys.exit()

@@ -18,6 +18,9 @@ class Workload:
     rows: int = 4
     length: int = 256
     checkpointing: bool = False
+    #: -1 is the CPU.
+    cuda_device: int = -1
+    precision: str = "fp32"
     #: Keys for the model's config, and for our optimizer.
     overrides: dict[str, Any] = field(default_factory=dict)
     freezing: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +46,8 @@ class Workload:
             "trainer": {
                 "type": "finetune",
                 "num_epochs": 1,
-                "cuda_device": -1,
+                "cuda_device": self.cuda_device,
+                "precision": self.precision,
                 "grad_norm": 1.0,
                 "optimizer": {
                     "type": "transformer",
