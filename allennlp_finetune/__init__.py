@@ -12,13 +12,13 @@ if importlib.util.find_spec("allennlp") is None:
 if os.environ.get("ALLENNLP_COMPAT") != "0":
     allennlp_compat.install()  # for a checkout that is on the path but not installed
 
+from allennlp_finetune import host, moved  # noqa: F401
 from allennlp_finetune.commands import export_transformer, plan, report  # noqa: F401
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.data.splitting import SplitReader
+from allennlp_finetune.inference.predictor import TransformerLanguageModelPredictor
 from allennlp_finetune.modeling.head import LanguageModelHead
 from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.modeling.predictor import TransformerLanguageModelPredictor
-from allennlp_finetune.training import host_hooks  # noqa: F401
 from allennlp_finetune.training.export import ExportTransformer
 from allennlp_finetune.training.optimizer import TransformerOptimizer
 from allennlp_finetune.training.recorder import RunRecorder

@@ -55,8 +55,15 @@ def test_links_lead_somewhere():
 
 
 def test_the_packages_import_one_another_as_the_architecture_page_says():
-    allowed = {"training": {"planning", "modeling"}, "reporting": {"planning"}}
-    allowed.update(planning=set(), modeling=set(), data=set())
+    allowed = {
+        "planning": set(),
+        "modeling": set(),
+        "data": {"modeling"},
+        "inference": {"modeling"},
+        "exporting": {"modeling"},
+        "training": {"planning", "modeling", "exporting"},
+        "reporting": {"planning", "modeling", "training"},
+    }
     for room, others in allowed.items():
         for path in (ROOT / "allennlp_finetune" / room).rglob("*.py"):
             nodes = ast.walk(ast.parse(path.read_text()))

@@ -8,7 +8,8 @@ from allennlp.commands import Subcommand
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.quiet import quietly
-from allennlp_finetune.modeling.exporting import check_destination, export, find_exportable
+from allennlp_finetune.exporting.exportable import find_exportable
+from allennlp_finetune.exporting.folder import check_destination, export
 from allennlp_finetune.registration import register
 
 

@@ -20,8 +20,8 @@ from allennlp.training import GradientDescentTrainer
 from allennlp_compat.patch import replaced
 from allennlp_finetune.commands.quiet import quietly
 from allennlp_finetune.registration import register
+from allennlp_finetune.reporting.plan_description import describe_plan
 from allennlp_finetune.reporting.plan_table import format_plan
-from allennlp_finetune.training.inspection import describe_plan
 
 
 def plan_from_file(config: str, overrides: Union[str, dict[str, Any]] = "") -> dict[str, Any]:

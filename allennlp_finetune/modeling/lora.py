@@ -1,11 +1,9 @@
 """Low-rank adapters, through peft."""
 
-import copy
 import dataclasses
 import warnings
 from typing import Any, Mapping
 
-import torch
 from allennlp.common.checks import ConfigurationError
 
 from allennlp_finetune.registration import require, suggestion
@@ -43,18 +41,3 @@ def add_lora(transformer: Any, options: Any, objective: str) -> Any:
             f"'lora' is {dict(options)}, which peft refuses: {error} 'target_modules' can be "
             f'"all-linear", or a list of: {", ".join(sorted(linear))}.'
         ) from error
-
-
-def merged_copy(adapted: Any) -> Any:
-    """A plain transformers model with the adapters added into its weights."""
-    adapted = copy.deepcopy(adapted)
-    transformer = adapted.get_base_model()
-    ends = [transformer.get_input_embeddings(), transformer.get_output_embeddings()]
-    has_adapted_end = any(type(end).__module__.startswith("peft.") for end in ends)
-    if has_adapted_end and getattr(transformer.config, "tie_word_embeddings", False):
-        # A change to one end of a tie must not reach the other, now or when it is loaded.
-        output = getattr(ends[1], "base_layer", ends[1])
-        if isinstance(output, torch.nn.Linear):
-            output.weight = torch.nn.Parameter(output.weight.detach().clone())
-        transformer.config.tie_word_embeddings = False
-    return adapted.merge_and_unload()

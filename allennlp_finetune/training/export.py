@@ -7,11 +7,12 @@ from typing import Any, Dict, Optional
 from allennlp.nn.util import read_state_dict
 from allennlp.training.callbacks import TrainerCallback
 
-from allennlp_finetune.modeling.exporting import check_destination, export, find_exportable
+from allennlp_finetune.exporting.exportable import find_exportable
+from allennlp_finetune.exporting.folder import check_destination, export
 from allennlp_finetune.registration import CheckedKeys, register, require
-from allennlp_finetune.training import workers
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.gradients import first_non_finite
+from allennlp_finetune.training.loop.gradients import first_non_finite
+from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
 

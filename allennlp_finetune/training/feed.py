@@ -8,9 +8,9 @@ import torch
 from allennlp.data import DataLoader, Instance, TensorDict, Vocabulary
 from allennlp.nn.util import move_to_device
 
-from allennlp_finetune.training import workers
 from allennlp_finetune.training.loaders import count_batches
-from allennlp_finetune.training.seeding import seed_everything
+from allennlp_finetune.training.loop.seeding import seed_everything
+from allennlp_finetune.training.parallel import workers
 
 
 class Turn(dict):

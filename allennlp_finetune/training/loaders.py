@@ -7,7 +7,7 @@ from typing import Any, Optional
 from allennlp.data.data_loaders import MultiProcessDataLoader
 from allennlp.data.samplers import BucketBatchSampler
 
-from allennlp_finetune.training import workers
+from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
 

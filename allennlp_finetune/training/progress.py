@@ -8,10 +8,10 @@ from typing import Any, Dict, Optional
 from allennlp.common.checks import ConfigurationError
 from allennlp.training.callbacks import TrainerCallback
 
-from allennlp_finetune.training import workers
-from allennlp_finetune.training.metric_state import restore_metrics, save_metrics
+from allennlp_finetune.training.loop.metric_state import restore_metrics, save_metrics
+from allennlp_finetune.training.loop.weighting import Totals
+from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.unfreeze import current_stage
-from allennlp_finetune.training.weighting import Totals
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from allennlp_finetune.registration import CheckedKeys, register
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.drift import Drift
 from allennlp_finetune.training.loaders import known_steps_per_epoch
+from allennlp_finetune.training.loop.weighting import input_tokens
 from allennlp_finetune.training.unfreeze import current_stage
-from allennlp_finetune.training.weighting import input_tokens
 
 # About this many lines of each kind, however long the run.
 _STEP_LINES = 2000

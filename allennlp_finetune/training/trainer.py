@@ -19,16 +19,22 @@ from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.atomic import atomically, remove_partial_files
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
-from allennlp_finetune.training import gradients, workers
-from allennlp_finetune.training.checkpointer import AtomicCheckpointer, save_atomically
 from allennlp_finetune.training.feed import Feed, Turn
-from allennlp_finetune.training.interrupts import Interrupts
 from allennlp_finetune.training.loaders import has_unrepeatable_order
+from allennlp_finetune.training.loop import gradients
+from allennlp_finetune.training.loop.checkpointer import AtomicCheckpointer, save_atomically
+from allennlp_finetune.training.loop.seeding import derive_seed, seed_everything
+from allennlp_finetune.training.loop.signals import Interrupts
+from allennlp_finetune.training.loop.weighting import (
+    StepWeights,
+    Totals,
+    batch_weight,
+    input_tokens,
+)
+from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.progress import Progress, StepEnd, highest_rate
 from allennlp_finetune.training.recorder import RunRecorder
-from allennlp_finetune.training.seeding import derive_seed, seed_everything
 from allennlp_finetune.training.tuning import PRECISIONS, allows_speedups, check_precision, tune
-from allennlp_finetune.training.weighting import StepWeights, Totals, batch_weight, input_tokens
 
 logger = logging.getLogger(__name__)
 

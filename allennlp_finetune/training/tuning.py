@@ -8,7 +8,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.speedups import speed_up
 from allennlp_finetune.planning.structure import find_transformers
-from allennlp_finetune.training.gradients import fuse_adam
+from allennlp_finetune.training.loop.gradients import fuse_adam
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

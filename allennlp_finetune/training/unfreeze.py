@@ -12,7 +12,7 @@ from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.loaders import known_steps_per_epoch
 from allennlp_finetune.training.optimizer import plan_errors_as_configuration_errors
-from allennlp_finetune.training.workers import follow_trainable_set
+from allennlp_finetune.training.parallel.workers import follow_trainable_set
 
 logger = logging.getLogger(__name__)
 

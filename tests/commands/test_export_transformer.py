@@ -7,7 +7,7 @@ import transformers
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.export_transformer import _run
-from allennlp_finetune.modeling import exporting
+from allennlp_finetune.exporting.exportable import Exportable
 from tests import runs
 from tests.compat.test_against_classic import bring
 
@@ -53,7 +53,7 @@ def test_an_export_that_reloads_differently_is_not_kept(monkeypatch):
     def damaged(exportable):
         return type(exportable.transformer)(exportable.transformer.config)
 
-    monkeypatch.setattr(exporting.Exportable, "whole_model", damaged)
+    monkeypatch.setattr(Exportable, "whole_model", damaged)
     with pytest.raises(RuntimeError, match="outputs differ"):
         export(bring("bert"))
     assert not list(Path().glob("*out*"))

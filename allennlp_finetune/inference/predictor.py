@@ -9,8 +9,8 @@ from allennlp.data import DatasetReader, Instance
 from allennlp.models import Model
 from allennlp.predictors import Predictor
 
-from allennlp_finetune.modeling.generation import GenerationOptions, generate
-from allennlp_finetune.modeling.scoring import fill_masks, score
+from allennlp_finetune.inference.generation import GenerationOptions, generate
+from allennlp_finetune.inference.scoring import fill_masks, score
 from allennlp_finetune.registration import register, suggestion
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class TransformerLanguageModelPredictor(Predictor):
     def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
         return [self.predict_instance(instance) for instance in instances]
 
-    def _options(self, request: Any) -> GenerationOptions:
+    def _options(self, request: JsonDict) -> GenerationOptions:
         if not isinstance(request, dict):
             raise ValueError(f'An input must be an object such as {{"text": "..."}}: {request!r}')
         known = vars(self._defaults)

@@ -1,10 +1,13 @@
 """Continues prompts with transformers' own `generate`."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 import torch
+from allennlp.common.util import JsonDict
+from transformers import PreTrainedTokenizerBase
 
+from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require
 
 
@@ -31,7 +34,7 @@ class GenerationOptions:
         if self.top_p < 1:
             require(self.temperature > 0, "temperature", self.temperature, "above 0 with top_p")
 
-    def for_transformers(self) -> dict[str, Any]:
+    def for_transformers(self) -> dict[str, float]:
         options = {"do_sample": False, "repetition_penalty": float(self.repetition_penalty)}
         if self.temperature > 0:
             options.update(do_sample=True, temperature=float(self.temperature))
@@ -39,7 +42,7 @@ class GenerationOptions:
         return options
 
 
-def _stop_ids(model: Any, end_ids: list[int]) -> list[int]:
+def _stop_ids(model: TransformerLanguageModel, end_ids: list[int]) -> list[int]:
     settings = getattr(model.transformer, "generation_config", None) or model.transformer.config
     configured = settings.eos_token_id
     ids = configured if isinstance(configured, list) else [configured]
@@ -47,8 +50,11 @@ def _stop_ids(model: Any, end_ids: list[int]) -> list[int]:
 
 
 def generate(
-    model: Any, prompts: list[list[int]], options: GenerationOptions, end_ids: list[int]
-) -> list[dict]:
+    model: TransformerLanguageModel,
+    prompts: list[list[int]],
+    options: GenerationOptions,
+    end_ids: list[int],
+) -> list[JsonDict]:
     if model.objective != "causal":
         raise ValueError(
             "A masked model cannot continue a prompt. Give it "
@@ -95,7 +101,7 @@ def generate(
     return results
 
 
-def _continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
+def _continuation(tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int]) -> str:
     """Decoded after the prompt, because some tokenizers drop the space that starts a text."""
 
     def decode(ids: list[int]) -> str:

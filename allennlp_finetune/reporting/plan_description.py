@@ -2,9 +2,11 @@
 
 import copy
 from collections import defaultdict
-from typing import Any
 
 import torch
+from allennlp.common.util import JsonDict
+from allennlp.data import DataLoader, TensorDict
+from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
@@ -20,14 +22,14 @@ _ROWS_SHOWN = 3
 _BATCHES_SAMPLED = 20
 
 
-def _parts(trainer: Any, anatomy: Anatomy) -> list[dict[str, Any]]:
+def _parts(trainer: GradientDescentTrainer, anatomy: Anatomy) -> list[JsonDict]:
     optimizers = inner_optimizers(trainer.optimizer)
     group_of = {w: group for o in optimizers for group in o.param_groups for w in group["params"]}
     unfreeze = next((c for c in trainer._callbacks if isinstance(c, GradualUnfreeze)), None)
     parameters = dict(trainer.model.named_parameters())
     parts = []
     for part in anatomy.parts:
-        groups: dict[str, dict[str, Any]] = {}
+        groups: dict[str, JsonDict] = {}
         frozen = []
         for name in part.parameters:
             weight = parameters[name]
@@ -55,7 +57,7 @@ def _parts(trainer: Any, anatomy: Anatomy) -> list[dict[str, Any]]:
     return parts
 
 
-def _state_per_weight(optimizer: Any) -> float:
+def _state_per_weight(optimizer: torch.optim.Optimizer) -> float:
     """How many numbers the optimizer keeps for each weight, found by a step on a stand-in."""
     stand_in = torch.nn.Parameter(torch.ones(64, 64))
     stand_in.grad = torch.ones_like(stand_in)
@@ -70,7 +72,7 @@ def _state_per_weight(optimizer: Any) -> float:
     return sum(value.numel() for value in state if torch.is_tensor(value)) / stand_in.numel()
 
 
-def _activation_bytes(trainer: Any, batch: Any) -> int:
+def _activation_bytes(trainer: GradientDescentTrainer, batch: TensorDict) -> int:
     """What one forward pass keeps for the backward pass."""
     weights = {weight.data_ptr() for weight in trainer.model.parameters()}
     kept: dict[int, int] = {}
@@ -86,13 +88,15 @@ def _activation_bytes(trainer: Any, batch: Any) -> int:
     return sum(kept.values())
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
     return value.numel() if torch.is_tensor(value) else 0
 
 
-def _memory(trainer: Any, parts: list[dict[str, Any]], batch: Any) -> dict[str, int]:
+def _memory(
+    trainer: GradientDescentTrainer, parts: list[JsonDict], batch: TensorDict
+) -> dict[str, int]:
     trained = {name for part in parts for group in part["groups"] for name in group["parameters"]}
     sizes = {}
     for name, weight in trainer.model.named_parameters():
@@ -112,7 +116,7 @@ def _memory(trainer: Any, parts: list[dict[str, Any]], batch: Any) -> dict[str, 
     return {**memory, "total": sum(memory.values())}
 
 
-def _marked_rows(model: TransformerLanguageModel, batch: dict[str, Any]) -> list[Any]:
+def _marked_rows(model: TransformerLanguageModel, batch: TensorDict) -> list[list[JsonDict]]:
     """Each row as stretches of text that are targets, or are not."""
     rows = Rows(**batch)
     is_target = rows.target_mask
@@ -134,11 +138,11 @@ def _marked_rows(model: TransformerLanguageModel, batch: dict[str, Any]) -> list
     return shown
 
 
-def _instance_rows(loader: Any) -> list[Any]:
+def _instance_rows(loader: DataLoader) -> list[list[JsonDict]]:
     """For any other model, each field; those that AllenNLP calls labels or tags are the targets."""
     shown = []
     for _, instance in zip(range(_ROWS_SHOWN), loader.iter_instances()):
-        row: list[dict[str, Any]] = []
+        row: list[JsonDict] = []
         for name, field in instance.fields.items():
             try:
                 value = field.human_readable_repr()
@@ -152,7 +156,7 @@ def _instance_rows(loader: Any) -> list[Any]:
     return shown
 
 
-def describe_plan(trainer: Any, worker_count: int) -> dict[str, Any]:
+def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDict:
     """This uses the trainer up: it runs a forward pass, and must not train afterwards."""
     model = trainer.model
     parts = _parts(trainer, find_anatomy(model))

@@ -1,26 +1,28 @@
 """Scores text token by token, and fills in masks."""
 
-from typing import Any, Iterable
+from typing import Iterable
 
 import torch
+from allennlp.common.util import JsonDict
 from allennlp.data import Batch, Instance
 from allennlp.nn.util import move_to_device
 from torch import Tensor
 
 from allennlp_finetune.modeling.metrics import perplexity
+from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
 
 # How many tokens one pass over masked copies of a row may hold.
 _TOKENS_PER_PASS = 1024
 
 
-def _causal_logits(model: Any, rows: Rows) -> tuple[Tensor, Tensor]:
+def _causal_logits(model: TransformerLanguageModel, rows: Rows) -> tuple[Tensor, Tensor]:
     inputs, labels = model.prepare(rows)
     is_scored = labels != NO_TARGET
     return model.transformer(**inputs).logits[is_scored], labels[is_scored]
 
 
-def _masked_logits(model: Any, rows: Rows) -> tuple[Tensor, Tensor]:
+def _masked_logits(model: TransformerLanguageModel, rows: Rows) -> tuple[Tensor, Tensor]:
     """Pseudo-likelihood: each token is hidden in turn."""
     ids = rows.input_ids[0]
     positions = rows.target_mask[0].nonzero()[:, 0]
@@ -33,7 +35,7 @@ def _masked_logits(model: Any, rows: Rows) -> tuple[Tensor, Tensor]:
     return torch.cat(logits), ids[positions]
 
 
-def score(model: Any, instances: Iterable[Instance]) -> dict[str, Any]:
+def score(model: TransformerLanguageModel, instances: Iterable[Instance]) -> JsonDict:
     predict = _causal_logits if model.objective == "causal" else _masked_logits
     token_ids: list[int] = []
     log_probs: list[float] = []
@@ -51,7 +53,7 @@ def score(model: Any, instances: Iterable[Instance]) -> dict[str, Any]:
     }
 
 
-def fill_masks(model: Any, text: str, candidates: int) -> dict[str, Any]:
+def fill_masks(model: TransformerLanguageModel, text: str, candidates: int) -> JsonDict:
     tokenizer = model.tokenizer
     ids = torch.tensor(tokenizer.encode(text), device=model.transformer.device)
     if len(ids) > (model.position_limit or len(ids)):

@@ -5,7 +5,7 @@ from typing import Any, Mapping, Optional
 
 import torch
 
-from allennlp_finetune.training import workers
+from allennlp_finetune.training.parallel import workers
 
 
 def _instance_count(batch: Any) -> Optional[int]:

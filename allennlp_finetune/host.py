@@ -22,12 +22,12 @@ from allennlp.training.learning_rate_schedulers import SlantedTriangular
 from allennlp_compat.patch import around, replaced
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.training import workers
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.checks import check_run, check_slanted_triangular
-from allennlp_finetune.training.interrupts import passed_on_to_workers
 from allennlp_finetune.training.loaders import shuffle_whole_corpus, undo_sharding
+from allennlp_finetune.training.loop.signals import passed_on_to_workers
 from allennlp_finetune.training.optimizer import group_plans
+from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
 

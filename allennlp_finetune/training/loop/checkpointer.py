@@ -13,7 +13,7 @@ from allennlp.training import Checkpointer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.atomic import atomically
-from allennlp_finetune.training import workers
+from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from allennlp.common.util import SigTermReceived
 
-from allennlp_finetune.training import workers
+from allennlp_finetune.training.parallel import workers
 
 _EXCEPTIONS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SigTermReceived}
 

@@ -1,0 +1,1 @@
+"""Writes the transformer inside an AllenNLP model as a Hugging Face folder."""

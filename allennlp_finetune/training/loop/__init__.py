@@ -1,0 +1,1 @@
+"""The pieces of the `finetune` trainer's loop."""
