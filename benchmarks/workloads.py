@@ -65,7 +65,7 @@ class Workload:
         from allennlp.data import DataLoader, DatasetReader, Vocabulary
 
         import allennlp_finetune
-        from allennlp_finetune.modeling.objectives import Masker, Rows
+        from allennlp_finetune.modeling.objectives import Masker, TokenBatch
 
         keys = {**self.config()["dataset_reader"], "max_instances": count * self.rows}
         reader = DatasetReader.from_params(Params(keys))
@@ -75,7 +75,7 @@ class Workload:
         )
         loader.index_with(Vocabulary.empty())
         batches = []
-        for rows in (Rows(**batch) for batch in loader):
+        for rows in (TokenBatch(**batch) for batch in loader):
             ids, labels = rows.input_ids, rows.input_ids.masked_fill(~rows.target_mask, -100)
             if reader.objective == "masked":
                 ids, labels = Masker(reader.tokenizer, 0.15)(rows, seed=0)

@@ -14,6 +14,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp_finetune.data.chat import ChatEncoder
 from allennlp_finetune.data.records import Record, RecordError
 from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS, TextEncoder, overlaps
+from allennlp_finetune.modeling.objectives import OBJECTIVES
 
 _BATCH_CHARACTERS = 2**19
 _BATCH_PIECES = 4096
@@ -60,14 +61,14 @@ class DocumentEncoder:
     def __init__(
         self, tokenizer: Any, objective: str, parse_special_tokens: bool, packs_text: bool
     ) -> None:
-        self.objective = objective
+        self.objective = OBJECTIVES[objective]
         self.text = TextEncoder(tokenizer, parse_special_tokens)
         self.chat = ChatEncoder(tokenizer, self.text)
         self._template = getattr(tokenizer, "chat_template", None)
         self._named_tokens = {k: str(v) for k, v in tokenizer.special_tokens_map.items()}
         opening, closing = _special_frame(tokenizer)
         self.opening = [~token for token in opening]
-        if objective == "masked":
+        if self.objective.frames_rows:
             # Rows get the opening and closing tokens; in the stream a separator parts documents.
             self.closing = [~token for token in closing]
             self._before_text, self._after_text = [], self.closing[-1:]
@@ -85,7 +86,7 @@ class DocumentEncoder:
     def describe(self) -> list[Any]:
         """All that the tokens depend on, beside the data."""
         frames = [self.opening, self._before_text, self._after_text, self._named_tokens]
-        return [self.text.fingerprint(), self.objective, self._template, frames]
+        return [self.text.fingerprint(), self.objective.name, self._template, frames]
 
     def _text_pieces(self, records: Iterable[Record]) -> Iterator[_Piece]:
         for line, _, content, _ in records:
@@ -111,7 +112,7 @@ class DocumentEncoder:
                 ends.append(len(stream))
                 lines.append(line)
         tokens = np.fromiter(stream, dtype=np.int32, count=len(stream))
-        if self.objective == "masked":
+        if self.objective.frames_rows:
             is_special = np.isin(tokens, list(self.text.special_ids.values()))
             tokens[is_special] = ~tokens[is_special]
         return Encoded(tokens, ends, lines)
@@ -129,7 +130,7 @@ class DocumentEncoder:
             yield from (future.result() for future in pending)
 
     def check_kind(self, record: Record) -> None:
-        if record.kind != "text" and self.objective == "masked":
+        if record.kind != "text" and not self.objective.is_autoregressive:
             raise RecordError(
                 f"this is a {record.kind} record, which needs a causal model, but the objective "
                 "is 'masked'. Use a causal model, or name a field of plain text in 'text_key'."

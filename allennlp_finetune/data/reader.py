@@ -120,12 +120,12 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         self._encoder = DocumentEncoder(
             self.tokenizer, self.objective, parse_special_tokens, packs_text=packing is not False
         )
-        is_masked = self.objective == "masked"
-        self._frame = Frame(self._encoder.opening, self._encoder.closing) if is_masked else None
+        is_framed = self._encoder.objective.frames_rows
+        self._frame = Frame(self._encoder.opening, self._encoder.closing) if is_framed else None
 
         default_length = min(limit or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
         self.max_length = default_length if max_length is None else max_length
-        shortest = len(self._encoder.opening + self._encoder.closing) + 1 if is_masked else 2
+        shortest = len(self._encoder.opening + self._encoder.closing) + 1 if is_framed else 2
         require(self.max_length >= shortest, "max_length", max_length, f"at least {shortest}")
         self._stride = self.max_length if stride is None else stride
         require(

@@ -55,7 +55,7 @@ def generate(
     options: GenerationOptions,
     end_ids: list[int],
 ) -> list[JsonDict]:
-    if model.objective != "causal":
+    if not model.training_objective.is_autoregressive:
         raise ValueError(
             "A masked model cannot continue a prompt. Give it "
             f'{{"text": "... {model.tokenizer.mask_token} ..."}} to fill in.'

@@ -86,7 +86,6 @@ class TransformerLanguageModelPredictor(Predictor):
         return GenerationOptions(**{key: request.get(key, value) for key, value in known.items()})
 
     def _read_text(self, text: str, options: GenerationOptions) -> JsonDict:
-        mask_token = self._model.tokenizer.mask_token if self._model.objective == "masked" else None
-        if mask_token is not None and mask_token in text:
+        if self._model.training_objective.has_blanks(text):
             return fill_masks(self._model, text, options.top_k or 5)
         return score(self._model, self._dataset_reader.instances_of({"text": text}))

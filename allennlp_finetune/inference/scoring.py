@@ -6,42 +6,19 @@ import torch
 from allennlp.common.util import JsonDict
 from allennlp.data import Batch, Instance
 from allennlp.nn.util import move_to_device
-from torch import Tensor
 
 from allennlp_finetune.modeling.metrics import perplexity
 from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
-
-# How many tokens one pass over masked copies of a row may hold.
-_TOKENS_PER_PASS = 1024
-
-
-def _causal_logits(model: TransformerLanguageModel, rows: Rows) -> tuple[Tensor, Tensor]:
-    inputs, labels = model.prepare(rows)
-    is_scored = labels != NO_TARGET
-    return model.transformer(**inputs).logits[is_scored], labels[is_scored]
-
-
-def _masked_logits(model: TransformerLanguageModel, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Pseudo-likelihood: each token is hidden in turn."""
-    ids = rows.input_ids[0]
-    positions = rows.target_mask[0].nonzero()[:, 0]
-    logits = []
-    for hidden in positions.split(max(1, _TOKENS_PER_PASS // len(ids))):
-        copies = ids.repeat(len(hidden), 1)
-        own = torch.arange(len(hidden), device=ids.device)
-        copies[own, hidden] = model.tokenizer.mask_token_id
-        logits.append(model.transformer(input_ids=copies).logits[own, hidden])
-    return torch.cat(logits), ids[positions]
+from allennlp_finetune.modeling.objectives import TokenBatch
 
 
 def score(model: TransformerLanguageModel, instances: Iterable[Instance]) -> JsonDict:
-    predict = _causal_logits if model.objective == "causal" else _masked_logits
     token_ids: list[int] = []
     log_probs: list[float] = []
     for instance in instances:
         tensors = move_to_device(Batch([instance]).as_tensor_dict(), model.transformer.device)
-        logits, targets = predict(model, Rows(**tensors))
+        row, inputs = model.inputs_for(TokenBatch(**tensors))
+        logits, targets = model.training_objective.score(model.transformer, row, inputs)
         token_ids += targets.tolist()
         log_probs += logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
     nll = -sum(log_probs) / len(log_probs) if log_probs else None

@@ -8,6 +8,7 @@ import torch
 import transformers
 from allennlp.common.checks import ConfigurationError
 
+from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.pretrained import TokenizerSource, unloadable
 
 logger = logging.getLogger(__name__)
@@ -25,16 +26,12 @@ def load_options(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _auto_class(config: Any, objective: str) -> Any:
-    auto_class, known = {
-        "causal": (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
-        "masked": (transformers.AutoModelForMaskedLM, transformers.MODEL_FOR_MASKED_LM_MAPPING),
-    }[objective]
-    if type(config) not in known:
+    if type(config) not in OBJECTIVES[objective].known_configs:
         raise ConfigurationError(
             f"'objective' is '{objective}', but transformers has no {objective} language model of "
             f"type {config.model_type}. Leave the key out, or choose another 'model_name'."
         )
-    return auto_class
+    return OBJECTIVES[objective].auto_class
 
 
 def random_transformer(config: Any, objective: str, dtype: torch.dtype) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Mapping
 
 from allennlp.common.checks import ConfigurationError
 
+from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.registration import require, suggestion
 
 
@@ -26,7 +27,7 @@ def add_lora(transformer: Any, options: Any, objective: str) -> Any:
                 f"'lora' sets '{key}', which is no option of peft's LoraConfig."
                 f"{suggestion(key, known)} The options are: {', '.join(known)}."
             )
-    defaults = {"task_type": "CAUSAL_LM"} if objective == "causal" else {}
+    defaults = OBJECTIVES[objective].lora_defaults
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it itself

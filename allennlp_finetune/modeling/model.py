@@ -18,7 +18,13 @@ from allennlp_finetune.modeling.head import check_smoothing
 from allennlp_finetune.modeling.lora import add_lora
 from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
 from allennlp_finetune.modeling.metrics import TokenMetrics
-from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows, causal_labels, unpack
+from allennlp_finetune.modeling.objectives import (
+    NO_TARGET,
+    OBJECTIVES,
+    TokenBatch,
+    ordinary_ids,
+    unpack,
+)
 from allennlp_finetune.modeling.probes import hidden_before_output, probe
 from allennlp_finetune.modeling.speedups import recomputing, speed_up
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
@@ -82,14 +88,10 @@ class TransformerLanguageModel(CheckedKeys, Model):
             None if lora is None else add_lora(self.transformer, lora, self.objective)
         )
 
-        if self.objective == "masked" and self.tokenizer.mask_token_id is None:
-            raise ConfigurationError(
-                f"The objective is 'masked', but the tokenizer of {self._source.name!r} has no "
-                "mask token. Use objective: 'causal', or a tokenizer that has one."
-            )
-        self._masker = Masker(self.tokenizer, mask_probability)
+        #: What the objective does; `objective` is its name.
+        self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
         self.position_limit = position_limit(self.transformer.config)
-        sample = self._masker.ordinary_ids[-min(6, (self.position_limit or 6) // 2 * 2) :]
+        sample = ordinary_ids(self.tokenizer)[-min(6, (self.position_limit or 6) // 2 * 2) :]
         self.traits = probe(self.transformer, self.objective, sample.tolist())
         if self.traits.unfusable_because:
             logger.info(
@@ -148,14 +150,16 @@ class TransformerLanguageModel(CheckedKeys, Model):
     ) -> Dict[str, Tensor]:
         """The mean `loss`, and `num_tokens`, the count of targets that it is the mean of.
 
-        The arguments are those of `Rows`. By default every token is real, and a target.
+        The arguments are those of `TokenBatch`. By default every token is real, and a target.
         """
         if self.speedups and not self._is_sped_up:
             speed_up(self.transformer)
             self._is_sped_up = True
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         targets = real if target_mask is None else target_mask
-        inputs, labels = self.prepare(Rows(input_ids, real.bool(), targets.bool(), position_ids))
+        inputs, labels = self.prepare(
+            TokenBatch(input_ids, real.bool(), targets.bool(), position_ids)
+        )
         if self.speedups:
             inputs, labels = self._repacked(inputs, labels)
         if self.speedups and self.traits.unfusable_because is None:
@@ -165,8 +169,14 @@ class TransformerLanguageModel(CheckedKeys, Model):
         self._metrics(sums)
         return {"loss": sums.loss / max(1, sums.scored), "num_tokens": torch.tensor(sums.scored)}
 
-    def prepare(self, rows: Rows) -> tuple[dict[str, Any], Tensor]:
+    def prepare(self, rows: TokenBatch) -> tuple[dict[str, Any], Tensor]:
         """The transformer's arguments, and the label of each position."""
+        rows, inputs = self.inputs_for(rows)
+        inputs["input_ids"], labels = self.training_objective.ids_and_labels(rows, self._mask_seed)
+        return inputs, labels
+
+    def inputs_for(self, rows: TokenBatch) -> tuple[TokenBatch, dict[str, Any]]:
+        """The rows in a layout that the transformer takes, and its arguments before any masking."""
         if rows.position_ids is not None and not self.traits.isolates_records:
             if not self._has_reported_unpacking:
                 self._has_reported_unpacking = True
@@ -182,13 +192,11 @@ class TransformerLanguageModel(CheckedKeys, Model):
             inputs["position_ids"] = rows.position_ids
         else:
             inputs["attention_mask"] = rows.attention_mask.long()
-        if self.objective == "causal":
-            return inputs, causal_labels(rows)
+        return rows, inputs
+
+    def _mask_seed(self) -> int:
         seed = self.mask_seed if self.training else 0
-        if seed is None:
-            seed = int(torch.randint(2**62, ()))
-        inputs["input_ids"], labels = self._masker(rows, seed)
-        return inputs, labels
+        return int(torch.randint(2**62, ())) if seed is None else seed
 
     def check_length(self, length: int) -> None:
         if self.position_limit is not None and length > self.position_limit:
@@ -233,8 +241,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
         is_scored = labels != NO_TARGET
         adds_extra = self.traits.has_extra_loss and self.training and bool(is_scored.any())
         if adds_extra:
-            own_labels = labels.roll(1, dims=1) if self.objective == "causal" else labels
-            inputs = {**inputs, "labels": own_labels}
+            inputs = {**inputs, "labels": self.training_objective.labels_for_transformers(labels)}
         result = self.transformer(**inputs)
         logits, targets = result.logits[is_scored], labels[is_scored]
         sums = sums_from_logits(logits, targets, self.label_smoothing)

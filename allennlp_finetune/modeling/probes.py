@@ -9,7 +9,7 @@ import transformers
 from allennlp.common.checks import ConfigurationError
 from torch import Tensor
 
-from allennlp_finetune.modeling.objectives import NO_TARGET
+from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.speedups.repacking import repack
 
@@ -140,16 +140,17 @@ def _is_stochastic(transformer: Any, inputs: dict[str, Any]) -> bool:
 
 def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
     """`token_ids` is an even number of ordinary tokens."""
+    is_autoregressive = OBJECTIVES[objective].is_autoregressive
     options: dict[str, Any] = {"return_dict": True}
     accepted = inspect.signature(transformer.forward).parameters
-    if objective == "causal" and ("use_cache" in accepted or "kwargs" in accepted):
+    if is_autoregressive and ("use_cache" in accepted or "kwargs" in accepted):
         options["use_cache"] = False
     bare = {"input_ids": torch.tensor([token_ids], device=transformer.device), **options}
     inputs = {**bare, "attention_mask": torch.ones_like(bare["input_ids"])}
     was_training = transformer.training
     transformer.eval()
     with torch.no_grad():
-        if objective == "causal" and _influence(transformer, inputs, slice(0, -1))[-1]:
+        if is_autoregressive and _influence(transformer, inputs, slice(0, -1))[-1]:
             raise ConfigurationError(
                 f"The objective is 'causal', but {type(transformer).__name__} sees later tokens, "
                 "so it would learn to copy its targets. Use objective: 'masked', or for a "
@@ -157,9 +158,7 @@ def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
             )
         reason = _why_unfusable(transformer, inputs, transformer(**inputs).logits)
         has_extra_loss = _has_extra_loss(transformer, inputs)
-        isolates = (
-            objective == "causal" and not has_extra_loss and _isolates_records(transformer, bare)
-        )
+        isolates = is_autoregressive and not has_extra_loss and _isolates_records(transformer, bare)
         traits = Traits(
             "its own loss has an extra term, which training adds" if has_extra_loss else reason,
             has_extra_loss,

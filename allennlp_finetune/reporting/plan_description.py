@@ -9,7 +9,7 @@ from allennlp.data import DataLoader, TensorDict
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.modeling.objectives import NO_TARGET, Rows
+from allennlp_finetune.modeling.objectives import TokenBatch
 from allennlp_finetune.modeling.speedups.recomputing import watching_kept
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
@@ -91,7 +91,7 @@ def _activation_bytes(trainer: GradientDescentTrainer, batch: TensorDict) -> int
 def _size(value: object) -> int:
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
-    return value.numel() if torch.is_tensor(value) else 0
+    return value.numel() if isinstance(value, torch.Tensor) else 0
 
 
 def _memory(
@@ -118,10 +118,8 @@ def _memory(
 
 def _marked_rows(model: TransformerLanguageModel, batch: TensorDict) -> list[list[JsonDict]]:
     """Each row as stretches of text that are targets, or are not."""
-    rows = Rows(**batch)
-    is_target = rows.target_mask
-    if model.objective == "masked":
-        is_target = model.prepare(rows)[1] != NO_TARGET
+    rows = TokenBatch(**batch)
+    is_target = model.training_objective.target_mask(rows, model.prepare(rows)[1])
     shown = []
     for ids, real, targets in list(zip(rows.input_ids, rows.attention_mask, is_target))[
         :_ROWS_SHOWN

@@ -16,7 +16,7 @@ from allennlp_finetune import TransformerLanguageModel
 from allennlp_finetune.modeling import loading
 from allennlp_finetune.modeling.loss import LossSums
 from allennlp_finetune.modeling.metrics import TokenMetrics
-from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, Rows
+from allennlp_finetune.modeling.objectives import NO_TARGET, Masker, TokenBatch
 from tests import runs, tiny
 from tests.modeling.test_loss import torch_loss
 
@@ -45,7 +45,7 @@ def test_loss_and_gradients_match_plain_transformers(family):
         logits = plain(input_ids=ids, attention_mask=real.long()).logits[:, :-1]
         labels = ids.masked_fill(~real, -100)[:, 1:]
     else:
-        inputs, labels = Masker(model.tokenizer, 0.5)(Rows(ids, real, real), 3)
+        inputs, labels = Masker(model.tokenizer, 0.5)(TokenBatch(ids, real, real), 3)
         logits = plain(input_ids=inputs, attention_mask=real.long()).logits
     expected = torch_loss(logits.flatten(0, 1), labels.flatten(), 0.1)
     output = model(**batch)
@@ -131,7 +131,9 @@ def test_masks_follow_berts_proportions():
     tokenizer = tiny.masked_tokenizer()
     ids = torch.randint(5, 60, (400, 100))
     maskable = (torch.arange(100) > 0).expand_as(ids)
-    inputs, labels = Masker(tokenizer, 0.15)(Rows(ids, torch.ones_like(maskable), maskable), 1)
+    inputs, labels = Masker(tokenizer, 0.15)(
+        TokenBatch(ids, torch.ones_like(maskable), maskable), 1
+    )
     chosen = labels != NO_TARGET
     assert not chosen[:, 0].any() and torch.equal(inputs[~chosen], ids[~chosen])
     assert torch.equal(labels[chosen], ids[chosen])
