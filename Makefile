@@ -35,7 +35,6 @@ data/reference.txt: scripts/make_demo_data.py
 
 demo: install data
 	$(BIN)/allennlp train training_config/causal_lm.jsonnet -s runs/demo --force
-	@$(BIN)/python scripts/show_demo_result.py runs/demo
 
 test: install .venv/allennlp-models
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

@@ -51,6 +51,13 @@ def _import_host() -> Optional[str]:
     return None
 
 
+def _list_wraps() -> None:
+    """The plugin's. The patches never load it; this report does, by name."""
+    print("\nWraps, once allennlp_finetune is imported")
+    for wrap in importlib.import_module("allennlp_finetune.host").WRAPS:
+        print(f"  {wrap.target}: {wrap.reason}")
+
+
 def main() -> int:
     problems = []
     print(f"Versions\n  {'python':<16} {platform.python_version()}")
@@ -74,6 +81,8 @@ def main() -> int:
         for patch in PATCHES:
             state = "applied" if patch.name in APPLIED else "not needed"
             print(f"  {state:<11}{patch.name}: {patch.reason}")
+    if not problems:
+        _list_wraps()
 
     print("\n" + ("\n".join(problems) or "AllenNLP is ready."))
     return 1 if problems else 0

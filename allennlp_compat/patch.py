@@ -45,7 +45,8 @@ def around(owner: Any, name: str) -> Callable[[_Wrapper], _Wrapper]:
 
     def replace(wrapper: _Wrapper) -> _Wrapper:
         current = vars(owner).get(name) or getattr(owner, name)
-        original = current.__func__ if isinstance(current, classmethod) else current
+        kind = type(current) if isinstance(current, (classmethod, staticmethod)) else None
+        original = current if kind is None else current.__func__
         marks = getattr(original, "_compat_wrappers", ())
         if wrapper.__qualname__ in marks:
             return wrapper
@@ -55,8 +56,7 @@ def around(owner: Any, name: str) -> Callable[[_Wrapper], _Wrapper]:
             return wrapper(original, *args, **kwargs)
 
         vars(replacement)["_compat_wrappers"] = (*marks, wrapper.__qualname__)
-        is_class_method = isinstance(current, classmethod)
-        setattr(owner, name, classmethod(replacement) if is_class_method else replacement)
+        setattr(owner, name, replacement if kind is None else kind(replacement))
         return wrapper
 
     return replace

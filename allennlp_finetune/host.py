@@ -1,88 +1,138 @@
-"""The few places where the host offers no hook and the plugin wraps one of its functions.
+"""Every wrap of AllenNLP by the plugin, each with its reason.
 
-A run that uses none of the plugin's components trains as it would without them; only its config
-and archive are written atomically, and a signal reaches its workers.
+`python -m allennlp_compat` lists them. A run that uses none of the plugin's components trains as it
+would without them. Only its folder is locked, its config and archive are written atomically, and a
+signal reaches its workers.
 """
 
+import argparse
 import functools
+import inspect
+import json
 import logging
+import os
 import tarfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Callable, ContextManager, Iterator, Optional, Union
 
-from allennlp.commands import train
-from allennlp.common import Params
-from allennlp.common.util import is_distributed
-from allennlp.models import archival
+from allennlp.commands import evaluate, predict, train
+from allennlp.commands.train import TrainModel
+from allennlp.common import Params, Tqdm
+from allennlp.common import logging as common_logging
+from allennlp.common.util import JsonDict, is_distributed
+from allennlp.data import DatasetReader, Vocabulary
+from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
+from allennlp.models import Model, archival
+from allennlp.predictors import Predictor
 from allennlp.training import GradientDescentTrainer
-from allennlp.training.callbacks import ConfidenceChecksCallback
+from allennlp.training import util as training_util
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
 from allennlp_compat.patch import around, replaced
+from allennlp_finetune import console, run_config
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.checks import check_run, check_slanted_triangular
-from allennlp_finetune.training.loaders import shuffle_whole_corpus, undo_sharding
+from allennlp_finetune.training import checks, loaders, narration, run_folder
+from allennlp_finetune.training.assembly import assemble
+from allennlp_finetune.training.loop.divergence import NonFiniteError
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
-from allennlp_finetune.training.optimizer import group_plans
 from allennlp_finetune.training.parallel import workers
-from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
 
 logger = logging.getLogger(__name__)
 
-
-def _uses_plugin(trainer: Any) -> bool:
-    if not isinstance(trainer, GradientDescentTrainer):
-        return False
-    pieces = [trainer, trainer.model, trainer._learning_rate_scheduler, *trainer._callbacks]
-    ours = (FinetuneTrainer, TransformerLanguageModel, CosineAnnealing, AttachedCallback)
-    return bool(group_plans(trainer.optimizer)) or any(isinstance(one, ours) for one in pieces)
+#: A function of AllenNLP, with arguments that a wrapper mostly passes on unread.
+Original = Callable[..., Any]
+WRAPS: list["Wrap"] = []
 
 
-def _finish_assembly(trainer: Any) -> None:
-    """Check and connect the components, now that all exist. This runs under --dry-run too."""
-    shuffle_whole_corpus(trainer.data_loader)
-    if not _uses_plugin(trainer):
-        return
-    check_run(trainer)
-    template = getattr(getattr(trainer.data_loader, "reader", None), "chat_template", None)
-    if template is not None and isinstance(trainer.model, TransformerLanguageModel):
-        trainer.model.tokenizer.chat_template = template  # exports must carry what was learned
-    for component in (trainer._learning_rate_scheduler, *trainer._callbacks):
-        if isinstance(component, (CosineAnnealing, AttachedCallback)):
-            component.attach(trainer)
-    workers.follow_trainable_set(trainer)
-    workers.agree_on_schedule(trainer._learning_rate_scheduler)
-    if isinstance(trainer.model, TransformerLanguageModel):
-        # That check refuses ALBERT and BLOOM, whose design is not the user's to change.
-        callbacks = trainer._callbacks
-        callbacks[:] = [c for c in callbacks if not isinstance(c, ConfidenceChecksCallback)]
+class Wrap:
+    """As a decorator it wraps for good. A wrapper is given the original, then its arguments."""
+
+    def __init__(self, owner: Union[type, ModuleType], name: str, reason: str) -> None:
+        self._owner, self._name = owner, name
+        self.target, self.reason = f"{owner.__name__.removeprefix('allennlp.')}.{name}", reason
+        WRAPS.append(self)
+
+    def __call__(self, wrapper: Original) -> Original:
+        return around(self._owner, self._name)(wrapper)
+
+    def by_name(self, wrapper: Original) -> Original:
+        """For a wrapper that is given the arguments as one dict, however they were passed."""
+
+        @functools.wraps(wrapper)
+        def bind(original: Original, *args: object, **kwargs: object) -> object:
+            return wrapper(original, inspect.signature(original).bind(*args, **kwargs).arguments)
+
+        return self(bind)
+
+    def replaced_by(self, value: object) -> ContextManager[None]:
+        return replaced(self._owner, self._name, value)
+
+    @contextmanager
+    def scoped(self, wrapper: Original) -> Iterator[None]:
+        with self.replaced_by(vars(self._owner)[self._name]):
+            self(wrapper)
+            yield
 
 
-@around(GradientDescentTrainer, "__init__")
-def _build_stock_trainer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    original(trainer, *args, **kwargs)
-    if not isinstance(trainer, FinetuneTrainer):
-        _finish_assembly(trainer)
+# Building a run
 
 
-@around(FinetuneTrainer, "__init__")
-def _build_finetune_trainer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    original(trainer, *args, **kwargs)
-    _finish_assembly(trainer)
+def _without_default_check(model: Model, keys: JsonDict) -> JsonDict:
+    """The confidence check refuses ALBERT and BLOOM, whose design is not the user's to change."""
+    is_ours = isinstance(model, TransformerLanguageModel)
+    return {"run_confidence_checks": False, **keys} if is_ours else keys
 
 
-@around(SlantedTriangular, "__init__")
-def _build_slanted(original: Any, scheduler: Any, optimizer: Any, *args: Any, **keys: Any) -> None:
-    check_slanted_triangular(optimizer, keys)
-    original(scheduler, optimizer, *args, **keys)
+@Wrap(GradientDescentTrainer, "from_partial_objects", "names a `no_grad` that freezes everything")
+def _check_stock_keys(original: Original, cls: type, model: Model, *args: Any, **keys: Any) -> Any:
+    checks.check_no_grad(model, keys.get("no_grad"))
+    return original(cls, model, *args, **_without_default_check(model, keys))
 
 
-@around(train.TrainModel, "__init__")
-def _prepare_run(original: Any, run: Any, *args: Any, **kwargs: Any) -> None:
+@Wrap(GradientDescentTrainer, "__init__", "checks and connects our components in the stock trainer")
+def _assemble_stock_trainer(
+    original: Original, trainer: GradientDescentTrainer, model: Model, *args: Any, **keys: Any
+) -> None:
+    original(trainer, model, *args, **_without_default_check(model, keys))
+    if isinstance(trainer, FinetuneTrainer):
+        return  # it does so itself, once it is whole
+    if run_config.uses_plugin(trainer):
+        assemble(trainer)
+        checks.check_stock_plateau(trainer)
+    else:
+        loaders.shuffle_whole_corpus(trainer.data_loader)
+
+
+@Wrap(SlantedTriangular, "__init__", "refuses to take our optimizer's groups for layers").by_name
+def _check_slanted(original: Original, keys: JsonDict) -> None:
+    checks.check_slanted_triangular(keys["optimizer"], keys)
+    original(**keys)
+
+
+_saving_vocabulary = Wrap(
+    Vocabulary, "save_to_files", "while `finetune` is built, keeps a checkpoint's vocabulary"
+)
+
+
+@Wrap(
+    TrainModel, "from_partial_objects", "pins the data, and has `finetune` validate on all of it"
+).by_name
+def _build_run(original: Original, keys: JsonDict) -> TrainModel:
+    loaders.pin_data(keys["dataset_reader"], keys.get("validation_dataset_reader"))
+    if not run_config.is_finetune(keys["trainer"]._params.params):
+        return original(**keys)
+    if keys.get("validation_data_loader") is None:
+        keys["validation_data_loader"] = loaders.whole_data_loader(keys["data_loader"])
+    with _saving_vocabulary.scoped(run_folder.vocabulary_saver(keys["serialization_dir"])):
+        return original(**keys)
+
+
+@Wrap(TrainModel, "__init__", "stores a language model's config and tokenizer for the archive")
+def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: Any) -> None:
     original(run, *args, **kwargs)
     if isinstance(run.model, TransformerLanguageModel):
         run.batch_weight_key = run.batch_weight_key or "num_tokens"
@@ -90,41 +140,150 @@ def _prepare_run(original: Any, run: Any, *args: Any, **kwargs: Any) -> None:
             run.model.write_snapshot(run.serialization_dir)
 
 
-@around(train.TrainModel, "finish")
-def _test_on_all_data(original: Any, run: Any, metrics: dict[str, Any]) -> None:
-    """The host tests on the primary alone, with that worker's shard and collective metrics."""
-    if not (is_distributed() and _uses_plugin(run.trainer)):
+_building_reader = Wrap(DatasetReader, "__init__", "in `plan`, reads the first worker's share")
+
+
+def readers_of_first_worker(worker_count: int) -> ContextManager[None]:
+    def build(original: Original, reader: DatasetReader, *args: Any, **kwargs: Any) -> None:
+        original(reader, *args, **kwargs)
+        if worker_count > 1:
+            reader._set_distributed_info(DistributedInfo(worker_count, 0))
+
+    return _building_reader.scoped(build)
+
+
+# Running it
+
+_creating_folder = Wrap(
+    training_util, "create_serialization_dir", "in `train`, locks it, and lets a run grow longer"
+)
+_writing_config = Wrap(Params, "to_file", "in `train`, writes config.json atomically")
+_worker = Wrap(train, "_train_worker", "in `train`, gives each spawned worker the brief console")
+_compressing = Wrap(archival, "tarfile", "in `train`, archives at gzip's quickest level")
+
+
+def _write_config(original: Original, params: Params, params_file: str, **keys: Any) -> None:
+    with atomically(params_file) as partial:  # --recover writes it again, and needs a whole one
+        original(params, partial, **keys)
+
+
+def _brief_worker(*args: Any, **kwargs: Any) -> Optional[Model]:
+    """Pickled by this name, so a new process imports the plugin, and finds AllenNLP's worker."""
+    with console.BriefConsole(), console.errors_as_messages(NonFiniteError, is_worker=True):
+        return train._train_worker(*args, **kwargs)
+
+
+@Wrap(train, "train_model_from_file", "prints a config that does not parse as a message").by_name
+def _train_from_file(original: Original, keys: JsonDict) -> Optional[Model]:
+    with console.errors_as_messages(RuntimeError, ValueError):
+        params = Params.from_file(keys.pop("parameter_filename"), keys.pop("overrides", ""))
+    return train.train_model(params=params, **keys)
+
+
+@Wrap(train, "train_model", "sets up the console, and passes a signal on to the workers").by_name
+def _train(original: Original, keys: JsonDict) -> Optional[Model]:
+    config = keys["params"].params
+    is_finetune = run_config.is_finetune(config.get("trainer"))
+    with ExitStack() as stack:
+        if is_finetune and run_config.is_brief(config):
+            is_parent = config.get("distributed") is not None
+            # The parent reads the data for the vocabulary, and the first worker reports on it.
+            stack.enter_context(console.BriefConsole(("allennlp_finetune.data.",) * is_parent))
+            stack.enter_context(console.errors_as_messages(NonFiniteError))
+            if is_parent:
+                stack.enter_context(_worker.replaced_by(_brief_worker))
+        create = run_folder.folder_creator(stack, keys.get("node_rank", 0), is_finetune)
+        with _creating_folder.scoped(create), _writing_config.scoped(_write_config):
+            with passed_on_to_workers():
+                return original(**keys)
+
+
+@Wrap(TrainModel, "finish", "tests on all the data in a distributed run, and says the result")
+def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) -> None:
+    """AllenNLP tests on the primary alone, with that worker's shard and collective metrics."""
+    if not run_config.uses_plugin(run.trainer):
         return original(run, metrics)
     loader = run.evaluation_data_loader
-    if loader is not None and run.evaluate_on_test and not undo_sharding(loader):
+    has_test = loader is not None and run.evaluate_on_test
+    if has_test and is_distributed() and not loaders.undo_sharding(loader):
         logger.warning(
             "This kind of data loader holds one worker's share of the test data, so testing is "
             "left out. Use `allennlp evaluate` on the archive."
         )
         run.evaluate_on_test = False
-    with workers.alone():
-        return original(run, metrics)
+    with workers.outside_process_group():
+        original(run, metrics)
+    narration.say_test_result(run.trainer, metrics)
 
 
-@around(train, "archive_model")
-def _archive_atomically(original: Any, serialization_dir: Any, **options: Any) -> str:
-    target = Path(serialization_dir, "model.tar.gz")
+@Wrap(train, "archive_model", "writes the archive atomically").by_name
+def _archive_atomically(original: Original, keys: JsonDict) -> str:
+    target = Path(keys["serialization_dir"], "model.tar.gz")
     # gzip's top level takes many minutes on weights that were once half precision, for little.
     quick = SimpleNamespace(open=functools.partial(tarfile.open, compresslevel=1))
-    with atomically(target) as partial, replaced(archival, "tarfile", quick):
-        original(serialization_dir, archive_path=partial, **options)
+    with atomically(target) as partial, _compressing.replaced_by(quick):
+        original(**keys, archive_path=partial)
     logger.info(f"The archive is {target}")
     return str(target)
 
 
-@around(train, "train_model")
-def _train_losing_nothing(original: Any, *args: Any, **kwargs: Any) -> Any:
-    to_file = Params.to_file
+# The console, and the commands that open an archive
 
-    def to_file_atomically(params: Params, params_file: Any, *rest: Any, **named: Any) -> None:
-        # --recover writes config.json again, and cannot start without a whole one.
-        with atomically(params_file) as partial:
-            to_file(params, partial, *rest, **named)
 
-    with replaced(Params, "to_file", to_file_atomically), passed_on_to_workers():
-        return original(*args, **kwargs)
+@Wrap(common_logging, "prepare_global_logging", "keeps the brief console over new handlers").by_name
+def _prepare_logging(original: Original, keys: JsonDict) -> None:
+    original(**keys)
+    console.follow_new_handlers(os.path.join(keys["serialization_dir"], "out.log"))
+
+
+@Wrap(Tqdm, "tqdm", "under the brief console, shows a bar only for work that takes a while")
+def _make_bar(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{**console.bar_defaults(), **kwargs})
+
+
+@contextmanager
+def _console_for(config: JsonDict, *errors: type[Exception]) -> Iterator[bool]:
+    """Brief for an archive of ours. Yields whether it is."""
+    with ExitStack() as stack:
+        is_brief = run_config.is_ours(config) and run_config.is_brief(config)
+        if is_brief:
+            stack.enter_context(console.BriefConsole())
+            stack.enter_context(console.errors_as_messages(*errors))
+        yield is_brief
+
+
+_opening_archive = Wrap(evaluate, "load_archive", "in `evaluate`, has our models score every row")
+
+
+def _load_for_whole_data(original: Original, *args: Any, **kwargs: Any) -> archival.Archive:
+    archive = original(*args, **kwargs)
+    config = archive.config.params
+    if run_config.is_ours(config) and config.get("validation_data_loader") is None:
+        config["data_loader"] = loaders.without_training_limits(config["data_loader"])
+    return archive
+
+
+@Wrap(evaluate, "evaluate_from_archive", "gives our models the brief console").by_name
+def _evaluate(original: Original, keys: JsonDict) -> JsonDict:
+    config = run_config.archived(keys["archive_file"], keys.get("cmd_overrides", ""))
+    with _console_for(config) as is_brief, _opening_archive.scoped(_load_for_whole_data):
+        metrics = original(**keys)
+        if is_brief:
+            logger.info(f"Metrics: {json.dumps(metrics, indent=2)}")
+    return metrics
+
+
+@Wrap(predict, "_get_predictor", "gives our models the brief console while they are opened")
+def _open_predictor(original: Original, args: argparse.Namespace) -> Predictor:
+    config = run_config.archived(args.archive_file, args.overrides)
+    with _console_for(config):
+        predictor = original(args)
+    predictor._archived_config = config
+    return predictor
+
+
+@Wrap(predict._PredictManager, "run", "gives our models the brief console while they predict")
+def _predict(original: Original, manager: predict._PredictManager) -> None:
+    # A predictor refuses an input with a ValueError.
+    with _console_for(getattr(manager._predictor, "_archived_config", {}), ValueError):
+        original(manager)

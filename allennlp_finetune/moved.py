@@ -19,7 +19,11 @@ MOVED = {
     "training.metric_state": ["training.loop.metric_state"],
     "training.seeding": ["training.loop.seeding"],
     "training.weighting": ["training.loop.weighting"],
-    "training.workers": ["training.parallel.workers"],
+    "training.workers": [
+        "training.parallel.workers",
+        "training.parallel",
+        "training.loop.schedules",
+    ],
 }
 
 

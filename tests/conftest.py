@@ -13,7 +13,7 @@ import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import allennlp_finetune  # noqa: E402, F401
-from tests import tiny  # noqa: E402
+from tests import counting, tiny  # noqa: E402, F401
 
 settings.register_profile(
     "quick",
@@ -42,4 +42,19 @@ def isolated(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("allennlp.common.logging.prepare_global_logging", lambda *a, **k: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     caplog.set_level(logging.INFO, logger="allennlp_finetune")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def steps_run(tmp_path, monkeypatch):
+    """A function that gives the numbers of the steps which ran since it was last called."""
+    path = tmp_path / "steps_run"
+    monkeypatch.setenv("STEPS_FILE", str(path))
+
+    def take():
+        steps = list(map(int, path.read_text().split())) if path.exists() else []
+        path.write_text("")
+        return steps
+
+    return take

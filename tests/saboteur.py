@@ -14,12 +14,19 @@ from allennlp_finetune.training.parallel import workers
 
 @TrainerCallback.register("saboteur")
 class Saboteur(TrainerCallback):
-    """SABOTAGE="SIGKILL 5" sends that signal in step 5; "SIGTERM 5 parent" to the parent."""
+    """SABOTAGE="SIGKILL 5" sends that signal in step 5. A third word may be "parent" or "group".
+
+    "error 5" raises one, on the first worker alone.
+    """
 
     def on_batch(self, trainer, *args, is_training, **kwargs):
         name, step, *target = os.environ.get("SABOTAGE", "none 0").split()
         if is_training and trainer._total_batches_completed == int(step) and workers.rank() == 0:
-            os.kill(os.getppid() if target else os.getpid(), getattr(signal, name))
+            if name == "error":
+                raise OSError("sabotaged")
+            # A test that signals the group has given its command a session of its own.
+            targets = {"": os.getpid(), "parent": os.getppid(), "group": -os.getpid()}
+            os.kill(targets["".join(target)], getattr(signal, name))
 
     def on_epoch(self, trainer, metrics, epoch, **kwargs):
         name = f"worker{workers.rank()}_epoch{epoch}.th"

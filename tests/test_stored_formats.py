@@ -33,15 +33,44 @@ def test_the_archive_and_the_export():
     torch.testing.assert_close(exported(ids).logits, archived(ids).logits)
 
 
-def test_the_checkpoint_goes_on_to_the_stored_result():
+def test_the_checkpoint_goes_on_to_the_stored_result(steps_run):
     expected = runs.metrics("run")
     runs.train(json.loads(Path("run/config.json").read_text()), recover=True)
     assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
+    assert steps_run() == [7, 8]
+    (run,) = load_runs([Path("run")])  # its record goes on in format 2
+    assert [line["step"] for line in run.of("validation")] == [4, 8]
+
+
+def test_the_checkpoint_can_be_trained_on_but_not_on_other_data(steps_run):
+    config = json.loads(Path("run/config.json").read_text())
+    lines = Path("train.txt").read_text()
+    Path("train.txt").write_text(lines + "the cat\n")
+    with pytest.raises(ConfigurationError, match="training data has changed"):
+        runs.train(config, recover=True)
+    Path("train.txt").write_text(lines)
+    runs.train(runs.changed(config, {"trainer.num_epochs": 3}), recover=True)
+    assert steps_run() == list(range(7, 13))
+    (run,) = load_runs([Path("run")])
+    assert run.of("parts")[-2]["rates"]["layer.1"] > 0
+
+
+def test_a_checkpoint_and_a_record_of_format_2(steps_run):
+    """Over the same model and data: it stopped before the validation at step 6 of 7."""
+    shutil.rmtree("run")
+    shutil.copytree(runs.ROOT / "tests/fixtures/format_2/run", "run")
+    (run,) = load_runs([Path("run")])
+    assert [line["step"] for line in run.of("validation")] == [3, 6, 7]
+    expected = runs.metrics("run")
+    runs.train(json.loads(Path("run/config.json").read_text()), recover=True)
+    assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
+    assert steps_run() == [7]
 
 
 def test_the_record():
     (run,) = load_runs([Path("run")])
     assert [line["step"] for line in run.of("step")] == list(range(1, 9))
+    assert [line["step"] for line in run.of("validation")] == [4, 8]
     assert run.of("parts")[-1]["drift"]["layer.1"] > 0
 
 

@@ -22,6 +22,7 @@ local data = 'data/reference.txt';
     grad_norm: 1.0,
     validation_metric: '-perplexity',
     validate_first: true,  // to see what the training gained
+    validate_every_steps: 7,  // in place of once an epoch
     optimizer: {
       type: 'transformer',
       base: { type: 'adamw', lr: 3e-4, weight_decay: 0.01 },

@@ -1,10 +1,11 @@
 """Faults of the host itself that lose data, hide errors, or block a plugin's commands."""
 
 import argparse
+import glob
 import os
 import sys
 import tarfile
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from allennlp_compat.patch import around, patch, replaced
@@ -37,6 +38,37 @@ def confined_archive_members(module: ModuleType) -> None:
     def extracted_archive(original: Any, resolved_archive_file: Any, cleanup: bool = True) -> Any:
         _check_members(resolved_archive_file)
         return original(resolved_archive_file, cleanup)
+
+
+def _glob_below(folder: object) -> SimpleNamespace:
+    """`glob`, for patterns that start with a folder whose own name is no pattern."""
+
+    def find(pattern: str) -> list[str]:
+        return glob.glob(pattern.replace(str(folder), glob.escape(str(folder)), 1))
+
+    return SimpleNamespace(glob=find, iglob=find)
+
+
+@patch(
+    "allennlp.models.archival",
+    "allennlp.training.checkpointer",
+    reason="in a folder such as run[1], no checkpoint and no file to archive is found",
+)
+def literal_run_folders(module: ModuleType) -> None:
+    if hasattr(module, "archive_model"):
+
+        @around(module, "archive_model")
+        def archive_model(original: Any, serialization_dir: Any, *args: Any, **kwargs: Any) -> Any:
+            with replaced(module, "glob", _glob_below(serialization_dir)):
+                return original(serialization_dir, *args, **kwargs)
+
+        return
+    for name in ("_find_all_checkpoints", "_remove_checkpoint"):
+
+        @around(module.Checkpointer, name)
+        def search(original: Any, checkpointer: Any, *args: Any, **kwargs: Any) -> Any:
+            with replaced(module, "glob", _glob_below(checkpointer._serialization_dir)):
+                return original(checkpointer, *args, **kwargs)
 
 
 @patch(

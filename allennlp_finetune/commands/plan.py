@@ -1,7 +1,6 @@
 """`allennlp plan CONFIG`."""
 
 import argparse
-import functools
 import json
 import sys
 import tempfile
@@ -13,12 +12,10 @@ from allennlp.commands.train import TrainModel
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import prepare_environment
-from allennlp.data import DatasetReader
-from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
 from allennlp.training import GradientDescentTrainer
 
-from allennlp_compat.patch import replaced
 from allennlp_finetune.commands.quiet import quietly
+from allennlp_finetune.host import readers_of_first_worker
 from allennlp_finetune.registration import register
 from allennlp_finetune.reporting.plan_description import describe_plan
 from allennlp_finetune.reporting.plan_table import format_plan
@@ -32,16 +29,8 @@ def plan_from_file(config: str, overrides: Union[str, dict[str, Any]] = "") -> d
     distributed = params.params.pop("distributed", None) or {}
     worker_count = len(distributed.get("cuda_devices") or [0]) * distributed.get("num_nodes", 1)
     prepare_environment(params)
-    build_reader = DatasetReader.__init__
-
-    @functools.wraps(build_reader)  # its signature lists the keys that every reader has
-    def build_first_workers_reader(reader: DatasetReader, *args: Any, **kwargs: Any) -> None:
-        build_reader(reader, *args, **kwargs)
-        if worker_count > 1:
-            reader._set_distributed_info(DistributedInfo(worker_count, 0))
-
     with tempfile.TemporaryDirectory() as folder:
-        with replaced(DatasetReader, "__init__", build_first_workers_reader):
+        with readers_of_first_worker(worker_count):
             run = TrainModel.from_params(params, serialization_dir=folder, local_rank=0)
         if not isinstance(run.trainer, GradientDescentTrainer):
             raise ConfigurationError(

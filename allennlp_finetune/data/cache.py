@@ -40,17 +40,21 @@ def _blocks(file: IO[bytes], size: float = float("inf")) -> Iterator[bytes]:
         yield block
 
 
-def _checksum(file: IO[bytes], size: int) -> int:
-    file.seek(0)
-    checksum = 0
-    for block in _blocks(file, size):
+def _checksum(file: IO[bytes], size: int, start: int = 0, checksum: int = 0) -> int:
+    """Of the bytes from `start` to `size`, going on from the checksum of those before."""
+    file.seek(start)
+    for block in _blocks(file, size - start):
         checksum = zlib.crc32(block, checksum)
     return checksum
 
 
 def cache_key(files: list[Path], settings: Any) -> str:
+    return digest_of(files, [FORMAT, settings])
+
+
+def digest_of(files: list[Path], settings: object) -> str:
     """A digest of the files' content, since a size and a time can survive an edit."""
-    key = hashlib.sha256(json.dumps([FORMAT, settings]).encode())
+    key = hashlib.sha256(json.dumps(settings).encode())
     for path in files:
         digest = hashlib.sha256()
         with open(path, "rb") as file:
@@ -69,7 +73,10 @@ class TokenStore:
             raise ValueError("it is cut short")
         file.seek(size)
         mark, token_count, document_count, checksum = _TRAILER.unpack(file.read())
-        if mark != _MARK or _checksum(file, size + _TRAILER.size - 4) != checksum:
+        token_bytes = min(4 * token_count, size)
+        of_tokens = _checksum(file, token_bytes)
+        of_all = _checksum(file, size + _TRAILER.size - 4, token_bytes, of_tokens)
+        if mark != _MARK or of_all != checksum:
             raise ValueError("its checksum is wrong")
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._tokens = np.frombuffer(self._map, "<i4", token_count)
@@ -77,6 +84,8 @@ class TokenStore:
         self.ends, self.file_indices, self.lines = table.reshape(-1, 3).T
         self.summary = json.loads(self._map[self._tokens.nbytes + table.nbytes : size])
         self.token_count = token_count
+        #: Stands for the tokens alone, however their files were named or saved.
+        self.fingerprint = f"{token_count}-{document_count}-{of_tokens:08x}"
         self._mapped_bytes = 0
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
@@ -113,6 +122,13 @@ def _open(path: Path) -> TokenStore:
         return TokenStore(file)
 
 
+def load_cached(key: str, directory: Optional[Path]) -> Optional[TokenStore]:
+    try:
+        return None if directory is None else _open(directory / f"{key}.tokens")
+    except (OSError, ValueError):
+        return None
+
+
 def load_or_build(corpus: Corpus, key: str, directory: Optional[Path]) -> TokenStore:
     """With no directory, the tokens go to a temporary file that vanishes with the process."""
     if directory is None:
@@ -120,10 +136,8 @@ def load_or_build(corpus: Corpus, key: str, directory: Optional[Path]) -> TokenS
             _write(corpus, file)
             return TokenStore(file)
     path = directory / f"{key}.tokens"
-    try:
-        return _open(path)
-    except (OSError, ValueError):
-        pass
+    if (store := load_cached(key, directory)) is not None:
+        return store
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = FileLock(f"{path}.lock").acquire()

@@ -15,7 +15,7 @@ from allennlp.data import DatasetReader, Instance
 from allennlp.data.fields import TensorField
 
 from allennlp_finetune.data import summary
-from allennlp_finetune.data.cache import cache_key, load_or_build
+from allennlp_finetune.data.cache import TokenStore, cache_key, load_cached, load_or_build
 from allennlp_finetune.data.corpus import Corpus
 from allennlp_finetune.data.documents import DocumentEncoder, split_marks
 from allennlp_finetune.data.errors import data_error
@@ -136,10 +136,13 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         )
         #: Set for a lazy loader, which shuffles only the rows that it holds.
         self.shuffles_rows = False
-        self._layouts: dict[str, Layout] = {}
+        #: Set for a training run, which keeps to the data that it read first under each path.
+        self.pins_data = False
+        self._key_of_path: dict[str, str] = {}
+        self._opened: dict[str, tuple[TokenStore, Layout]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_layouts": {}}  # a spawned worker maps the cache itself
+        return {**vars(self), "_opened": {}}  # a spawned worker maps the cache itself
 
     def _layout_of(self, documents: Documents, kind: str) -> Layout:
         if kind == "text":
@@ -147,13 +150,28 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
             return Windows(documents, self.max_length, self._stride, packing, self._frame)
         return Records(documents, self.max_length, bool(self._packing))
 
-    def layout(self, data_path: Any) -> Layout:
+    def _open(self, data_path: Any) -> tuple[TokenStore, Layout]:
+        pinned = self._key_of_path.get(repr(data_path)) if self.pins_data else None
+        if pinned is not None and pinned not in self._opened:
+            store = load_cached(pinned, self._cache_folder)
+            if store is not None:
+                self._opened[pinned] = store, self._layout_of(store, store.summary["kind"])
+        if pinned in self._opened:
+            return self._opened[pinned]
+
         path, split = parse_split(data_path, self.validation_fraction)
         files = find_files(path)
         formats = [find_format(file, self._options) for file in files]
         settings = [dataclasses.asdict(self._options), formats, split and dataclasses.asdict(split)]
         key = cache_key(files, [settings, self._encoder.describe()])
-        if key not in self._layouts:
+        if pinned not in (None, key):
+            raise data_error(
+                data_path,
+                None,
+                "this has changed since the run began, and the token cache has no copy of it. "
+                "Put the old data back, and go on with --recover.",
+            )
+        if key not in self._opened:
             corpus = Corpus(files, formats, self._options, self._encoder, split)
             store = load_or_build(corpus, key, self._cache_folder)
             kind = store.summary["kind"]
@@ -166,8 +184,17 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
                 )
             layout = self._layout_of(store, kind)
             summary.report(data_path, files, store, layout.count(), len(layout), self.max_length)
-            self._layouts[key] = layout
-        return self._layouts[key]
+            self._opened[key] = store, layout
+        self._key_of_path[repr(data_path)] = key
+        return self._opened[key]
+
+    def layout(self, data_path: Any) -> Layout:
+        return self._open(data_path)[1]
+
+    def fingerprint(self, data_path: Any) -> str:
+        """Equal for two paths only if they give the same tokens, in as many rows."""
+        store, layout = self._open(data_path)
+        return f"{store.fingerprint}-{len(layout)}"
 
     def split_settings(self) -> dict[str, Any]:
         """What decides the side that a document falls on."""

@@ -72,12 +72,15 @@ def _plot_steps(axes: Any, run: Run, key: str, color: str) -> None:
         )
 
 
-def _plot_epochs(axes: Any, run: Run, key: str, by_step: bool, **style: Any) -> None:
-    points = [
-        (line["step"] if by_step else line["epoch"] + 1, line["metrics"][key])
-        for line in run.of("epoch")
+def _plot_metric(axes: Any, run: Run, key: str, by_step: bool, **style: Any) -> None:
+    lines = run.of("validation" if key.startswith("validation_") else "epoch")
+    # Beside a run without steps, an epoch is drawn at its last validation.
+    latest = {
+        line["step"] if by_step else line["epoch"] + 1: line["metrics"][key]
+        for line in lines
         if key in line["metrics"]
-    ]
+    }
+    points = list(latest.items())
     if f"initial_{key}" in run.metrics:
         points.insert(0, (0, run.metrics[f"initial_{key}"]))
     if points:
@@ -85,11 +88,7 @@ def _plot_epochs(axes: Any, run: Run, key: str, by_step: bool, **style: Any) -> 
 
 
 def _metric_chart(runs: Sequence[Run], metric: str) -> Optional[Chart]:
-    if not any(
-        f"{side}_{metric}" in run.metrics or (metric == "loss" and run.of("step"))
-        for run in runs
-        for side in ("training", "validation")
-    ):
+    if not any(run.has_metric(metric) or (metric == "loss" and run.of("step")) for run in runs):
         return None
     by_step = all(run.has_record for run in runs)
     output = io.BytesIO()
@@ -99,9 +98,9 @@ def _metric_chart(runs: Sequence[Run], metric: str) -> Optional[Chart]:
             if by_step and metric == "loss":
                 _plot_steps(axes, run, "loss", color)
             else:
-                _plot_epochs(axes, run, f"training_{metric}", by_step, color=color, marker=".")
+                _plot_metric(axes, run, f"training_{metric}", by_step, color=color, marker=".")
             style = {"color": color, "marker": "o", "linestyle": "--", "markerfacecolor": "white"}
-            _plot_epochs(axes, run, f"validation_{metric}", by_step, **style)
+            _plot_metric(axes, run, f"validation_{metric}", by_step, **style)
         low, high = axes.dataLim.intervaly
         if metric == "perplexity" and low > 0 and high > 20 * low:
             axes.set_yscale("log")

@@ -43,7 +43,7 @@ def _status(run: Run) -> str:
         return "finished"
     if not run.of("step"):
         return "running or stopped"
-    total = run.of("run")[0]["total_steps"]
+    total = run.of("run")[-1]["total_steps"]
     return f"at step {run.of('step')[-1]['step']:,}" + (f" of {total:,}" if total else "")
 
 
@@ -81,11 +81,11 @@ def _figure(chart: Chart) -> str:
 def render_page(runs: Sequence[Run]) -> str:
     # Each run is summed up by the first of these metrics that it has.
     chosen = dict.fromkeys(
-        next((name for name in _HEADLINES if f"training_{name}" in run.metrics), "loss")
-        for run in runs
+        next((name for name in _HEADLINES if run.has_metric(name)), "loss") for run in runs
     )
     prefixes = ("initial_validation", "best_validation", "test")
-    headlines = [f"{prefix}_{name}" for name in chosen for prefix in prefixes] + ["best_epoch"]
+    headlines = [f"{prefix}_{name}" for name in chosen for prefix in prefixes]
+    headlines += ["best_epoch", "best_step"]
     summary = {"status": [_status(run) for run in runs], **_metric_rows(runs, headlines)}
     every_metric = _metric_rows(runs, sorted({key for run in runs for key in run.metrics}))
     notes = [

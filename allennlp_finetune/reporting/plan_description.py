@@ -13,7 +13,7 @@ from allennlp_finetune.modeling.objectives import TokenBatch
 from allennlp_finetune.modeling.speedups.recomputing import watching_kept
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
-from allennlp_finetune.training.loaders import steps_per_epoch
+from allennlp_finetune.training.length import counted_run_length
 from allennlp_finetune.training.optimizer import inner_optimizers
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
 
@@ -84,7 +84,7 @@ def _activation_bytes(trainer: GradientDescentTrainer, batch: TensorDict) -> int
 
     trainer.model.train()
     with watching_kept(note):
-        trainer.batch_outputs(dict(batch), for_training=True)  # a Turn would run its backward pass
+        trainer.batch_outputs(batch, for_training=True)
     return sum(kept.values())
 
 
@@ -160,14 +160,14 @@ def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDic
     parts = _parts(trainer, find_anatomy(model))
     batches = [batch for _, batch in zip(range(_BATCHES_SAMPLED), trainer.data_loader)]
     is_language_model = isinstance(model, TransformerLanguageModel)
-    per_epoch = steps_per_epoch(trainer)
+    length = counted_run_length(trainer)
     return {
         "format": FORMAT,
         "parts": parts,
         "steps": {
-            "epochs": trainer._num_epochs,
-            "per_epoch": per_epoch,
-            "total": per_epoch * trainer._num_epochs,
+            "epochs": length.epochs,
+            "per_epoch": length.steps_per_epoch,
+            "total": length.steps,
             "batches_per_step": trainer._num_gradient_accumulation_steps,
             "workers": worker_count,
         },

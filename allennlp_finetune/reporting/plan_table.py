@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any, Iterable
 
+from allennlp_finetune.console import printable
+
 _OPEN, _CLOSE = "«", "»"
 _ROW_CHARACTERS = 480
 
@@ -53,8 +55,7 @@ def _bytes(count: int) -> str:
 
 def _row(stretches: list[dict[str, Any]]) -> str:
     text = "".join(f"{_OPEN}{s['text']}{_CLOSE}" if s["target"] else s["text"] for s in stretches)
-    # Data must not move the cursor or recolour the terminal.
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    text = printable(text)
     if len(text) > _ROW_CHARACTERS:
         text = f"{text[: _ROW_CHARACTERS // 2]} [...] {text[-_ROW_CHARACTERS // 2 :]}"
     return textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ")
@@ -62,15 +63,21 @@ def _row(stretches: list[dict[str, Any]]) -> str:
 
 def format_plan(plan: dict[str, Any]) -> str:
     steps, memory = plan["steps"], dict(plan["memory_bytes"])
+    labels = {
+        "epochs": "epochs",
+        "per_epoch": "steps an epoch",
+        "batches_per_step": "batches a step",
+        "workers": "workers",
+    }
+    # A lazy loader that runs to `max_steps` has epochs of an unknown length.
+    details = ", ".join(f"{text}: {steps[key]:,}" for key, text in labels.items() if steps[key])
     total = memory.pop("total")
     shares = ", ".join(f"{name.replace('_', ' ')} {_bytes(size)}" for name, size in memory.items())
     return "\n".join(
         [
             *_table(plan),
             "",
-            f"Steps: {steps['total']:,} (epochs: {steps['epochs']}, steps an epoch: "
-            f"{steps['per_epoch']:,}, batches a step: {steps['batches_per_step']}, "
-            f"workers: {steps['workers']})",
+            f"Steps: {steps['total']:,} ({details})",
             f"Memory: about {_bytes(total)} a worker, beside the libraries ({shares})",
             "",
             f"Some rows of the data, with {_OPEN}targets{_CLOSE} marked:",

@@ -17,13 +17,16 @@ class Run:
     name: str
     config: str
     is_finished: bool
-    #: The final metrics, or those of the latest epoch.
+    #: The final metrics, or the latest.
     metrics: dict[str, Any] = field(default_factory=dict)
-    #: The lines of the record, by kind. Without a record there are only "epoch" lines.
+    #: The lines of the record, by kind. Without a record, only epochs and validations.
     lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
     def of(self, kind: str) -> list[dict[str, Any]]:
         return self.lines.get(kind, [])
+
+    def has_metric(self, name: str) -> bool:
+        return any(f"{side}_{name}" in self.metrics for side in ("training", "validation"))
 
     @property
     def has_record(self) -> bool:
@@ -39,6 +42,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_record(path: Path) -> dict[str, list[dict[str, Any]]]:
     lines: dict[str, list[dict[str, Any]]] = {}
+    version = RECORD_FORMAT
     # What follows the last newline is still being written.
     for number, text in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
@@ -46,8 +50,11 @@ def _read_record(path: Path) -> dict[str, list[dict[str, Any]]]:
             lines.setdefault(line["kind"], []).append(line)
         except (ValueError, KeyError, TypeError):
             raise RunError(f"{path}, line {number} is damaged. Delete that line.") from None
-        if line.get("format", RECORD_FORMAT) > RECORD_FORMAT:
-            raise RunError(f"{path} is in format {line['format']}. Upgrade allennlp_finetune.")
+        version = line.get("format", version)
+        if version > RECORD_FORMAT:
+            raise RunError(f"{path} is in format {version}. Upgrade allennlp_finetune.")
+        if version == 1 and line["kind"] == "epoch":  # it had no lines for validations
+            lines.setdefault("validation", []).append(line)
     return lines
 
 
@@ -63,7 +70,11 @@ def _load_run(folder: Path, name: str) -> Run:
         epochs = filter(None, map(_read_json, folder.glob("metrics_epoch_*.json")))
         ordered = sorted(epochs, key=lambda metrics: metrics["epoch"])
         lines = {"epoch": [{"epoch": metrics["epoch"], "metrics": metrics} for metrics in ordered]}
-    latest = lines["epoch"][-1]["metrics"] if lines.get("epoch") else {}
+        lines["validation"] = lines["epoch"]
+    latest: dict[str, Any] = {}
+    newest = lines.get("epoch", [])[-1:] + lines.get("validation", [])[-1:]
+    for line in sorted(newest, key=lambda line: line.get("step", 0)):
+        latest.update(line["metrics"])
     return Run(name, config, bool(final), final or latest, lines)
 
 

@@ -1,9 +1,14 @@
 """Refuses combinations of components that would each be right alone and wrong together."""
 
 import logging
-from typing import Any
+import re
+from typing import TYPE_CHECKING, Optional
 
+import torch
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import JsonDict
+from allennlp.data import DataLoader, DatasetReader
+from allennlp.training import Checkpointer, GradientDescentTrainer
 from allennlp.training.learning_rate_schedulers import (
     CombinedLearningRateScheduler,
     CosineWithRestarts,
@@ -14,15 +19,19 @@ from allennlp.training.learning_rate_schedulers import (
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require, require_choice
-from allennlp_finetune.training.loaders import count_batches
+from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
+from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
 
+if TYPE_CHECKING:
+    from allennlp_finetune.training.trainer import FinetuneTrainer
+
 logger = logging.getLogger(__name__)
 
 
-def check_slanted_triangular(optimizer: Any, options: dict[str, Any]) -> None:
+def check_slanted_triangular(optimizer: torch.optim.Optimizer, options: JsonDict) -> None:
     """Before that scheduler is built, since it takes each of the optimizer's groups for a layer."""
     replacements = {
         "gradual_unfreezing": "use the callback 'gradual_unfreeze'",
@@ -37,7 +46,7 @@ def check_slanted_triangular(optimizer: Any, options: dict[str, Any]) -> None:
             )
 
 
-def _check_scheduler(trainer: Any, unfreezes: bool) -> None:
+def _check_scheduler(trainer: GradientDescentTrainer, unfreezes: bool) -> None:
     scheduler, plans = trainer._learning_rate_scheduler, group_plans(trainer.optimizer)
     if isinstance(scheduler, CombinedLearningRateScheduler):
         scheduler = scheduler.current_scheduler
@@ -67,7 +76,7 @@ def _check_scheduler(trainer: Any, unfreezes: bool) -> None:
         )
 
 
-def _check_reader(model: TransformerLanguageModel, reader: Any) -> None:
+def _check_reader(model: TransformerLanguageModel, reader: DatasetReader) -> None:
     if not hasattr(reader, "count_instances"):
         return
     if reader.objective != model.objective:
@@ -84,7 +93,7 @@ def _check_reader(model: TransformerLanguageModel, reader: Any) -> None:
     model.check_length(reader.max_length)
 
 
-def _check_language_model(trainer: Any, loaders: list[Any]) -> None:
+def _check_language_model(trainer: GradientDescentTrainer, loaders: list[DataLoader]) -> None:
     for loader in loaders:
         _check_reader(trainer.model, getattr(loader, "reader", None))
     for sign, name in trainer._metric_tracker.tracked_metrics:
@@ -94,7 +103,7 @@ def _check_language_model(trainer: Any, loaders: list[Any]) -> None:
             require(sign < 0, "validation_metric", f"+{name}", f"'-{name}', as lower is better")
 
 
-def _check_split(train: Any, validation: Any) -> None:
+def _check_split(train: DataLoader, validation: DataLoader) -> None:
     paths = [str(getattr(loader, "data_path", "")) for loader in (train, validation)]
     if "#train" not in paths[0] or paths[0].replace("#train", "#validation") != paths[1]:
         return
@@ -108,7 +117,7 @@ def _check_split(train: Any, validation: Any) -> None:
             )
 
 
-def check_run(trainer: Any) -> None:
+def check_run(trainer: GradientDescentTrainer) -> None:
     unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
     if unfreezers > 1:
         raise ConfigurationError("'callbacks' has 'gradual_unfreeze' twice. Join the schedules.")
@@ -124,3 +133,51 @@ def check_run(trainer: Any) -> None:
         _check_split(*loaders.values())
     if isinstance(trainer.model, TransformerLanguageModel):
         _check_language_model(trainer, list(loaders.values()))
+
+
+def check_no_grad(model: torch.nn.Module, no_grad: Optional[list[str]]) -> None:
+    """Before the optimizer is built, which would only say that its list is empty."""
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    if no_grad and all(any(re.search(regex, name) for regex in no_grad) for name in trainable):
+        raise ConfigurationError(
+            f"'no_grad' is {no_grad}, which freezes every weight that could train. Narrow it. "
+            "To archive a model without training it, use the trainer 'no_op'."
+        )
+
+
+def check_stock_plateau(trainer: GradientDescentTrainer) -> None:
+    plateau = plateau_in(trainer._learning_rate_scheduler)
+    if plateau is not None and plateau.mode == "min":
+        logger.warning(
+            "reduce_on_plateau has mode: 'min', but this trainer gives it a score that is higher "
+            "when better, so the rate falls while the metric improves. Set mode: 'max', or use "
+            "the trainer 'finetune'."
+        )
+
+
+def check_finetune_setup(trainer: "FinetuneTrainer", validate_first: bool) -> None:
+    needs_validation = {
+        "'validate_first' is true": validate_first,
+        "'validate_every_steps' is set": trainer._run_length.validate_every_steps,
+        "The scheduler is 'reduce_on_plateau'": plateau_in(trainer._learning_rate_scheduler),
+    }
+    for cause, holds in needs_validation.items():
+        if holds and trainer._validation_data_loader is None:
+            raise ConfigurationError(f"{cause}; also set 'validation_data_path'.")
+    if trainer._ddp_wrapped_model is not None and trainer._ddp_wrapped_model.is_sharded:
+        raise ConfigurationError(
+            "The finetune trainer runs on torch's DDP. Remove 'ddp_accelerator', or use the "
+            "trainer 'gradient_descent' for sharded training."
+        )
+    if type(trainer._checkpointer) not in (Checkpointer, type(None)):
+        if trainer._distributed:
+            raise ConfigurationError(
+                "The distributed finetune trainer needs all workers to save at the same "
+                "step. Remove the checkpointer's 'type'."
+            )
+        logger.warning("A checkpointer of another type is in use; its writes may not be atomic.")
+    if has_unrepeatable_order(trainer.data_loader):
+        logger.warning(
+            "With 'num_workers', the order of the data differs from run to run, so neither a "
+            "repeat nor --recover is exact. Remove the key if you need them to be."
+        )

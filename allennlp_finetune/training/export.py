@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Dict, Optional
 
 from allennlp.nn.util import read_state_dict
+from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.exporting.exportable import find_exportable
@@ -35,8 +36,9 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         self._every_steps = every_steps
         self._adapter_only = adapter_only
         self._module = module
+        self._exported_step: Optional[int] = None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
         check_destination(self.directory)
         self._exportable = find_exportable(trainer.model, self._module, self._adapter_only)
@@ -46,27 +48,51 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         if broken is not None:
             logger.warning(f"{broken} is not finite, so {self.directory} is left as it was.")
         else:
-            with workers.alone():  # or transformers would write on the first node only
+            with (
+                workers.outside_process_group()
+            ):  # or transformers would write on the first node only
                 export(self._exportable, self.directory, self._adapter_only)
 
     def on_batch(
-        self, trainer: Any, *args: Any, is_training: bool, is_primary: bool = True, **kwargs: Any
+        self,
+        trainer: GradientDescentTrainer,
+        *args: object,
+        is_training: bool,
+        is_primary: bool = True,
+        **kwargs: object,
     ) -> None:
         is_due = self._every_steps and trainer._total_batches_completed % self._every_steps == 0
         if is_training and is_primary and is_due:
-            self._export()
+            self._refresh()
 
-    def on_epoch(self, trainer: Any, *args: Any, is_primary: bool = True, **kwargs: Any) -> None:
-        if is_primary:
+    def _refresh(self) -> None:
+        if self._exported_step != self.trainer._total_batches_completed:
             self._export()
+            self._exported_step = self.trainer._total_batches_completed
+
+    def on_validation(
+        self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
+    ) -> None:
+        if is_primary:
+            self._refresh()
+
+    def on_epoch(
+        self,
+        trainer: GradientDescentTrainer,
+        *args: object,
+        is_primary: bool = True,
+        **kwargs: object,
+    ) -> None:
+        if is_primary:
+            self._refresh()
 
     def on_end(
         self,
-        trainer: Any,
+        trainer: GradientDescentTrainer,
         metrics: Optional[Dict[str, Any]] = None,
         epoch: Optional[int] = None,
         is_primary: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if metrics is None or not is_primary:
             return  # a run that crashed keeps its last export

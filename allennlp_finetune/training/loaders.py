@@ -1,27 +1,28 @@
 """What the trainer needs to know about a data loader, lazy ones included."""
 
-import logging
 import math
-from typing import Any, Optional
+from contextlib import suppress
+from typing import Iterator, Optional
 
+from allennlp.common import Lazy, Params
+from allennlp.common.util import JsonDict
+from allennlp.data import DataLoader, DatasetReader
 from allennlp.data.data_loaders import MultiProcessDataLoader
 from allennlp.data.samplers import BucketBatchSampler
 
-from allennlp_finetune.training.parallel import workers
+from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.training.loop.seeding import preserved_random_state
 
-logger = logging.getLogger(__name__)
 
-
-def is_lazy(loader: Any) -> bool:
+def is_lazy(loader: DataLoader) -> bool:
     return getattr(loader, "max_instances_in_memory", None) is not None
 
 
-def count_batches(loader: Any) -> Optional[int]:
+def count_batches(loader: DataLoader) -> Optional[int]:
     """Batches in an epoch of this process, if that is known without a pass over the data."""
-    try:
+    # A sampler may draw random numbers to find its length, which would change the batches.
+    with suppress(TypeError), preserved_random_state():
         return len(loader)
-    except TypeError:
-        pass
     if not isinstance(loader, MultiProcessDataLoader):
         return None
     sampler = loader.batch_sampler
@@ -42,25 +43,40 @@ def count_batches(loader: Any) -> Optional[int]:
     return batches
 
 
-def known_steps_per_epoch(trainer: Any) -> Optional[int]:
-    """Every worker must call this. The stock trainer ends an epoch with its shortest shard."""
-    counts = workers.gather(count_batches(trainer.data_loader))
-    if None in counts:
-        return None
-    return math.ceil(min(count or 0 for count in counts) / trainer._num_gradient_accumulation_steps)
+def readers_in(holder: object) -> Iterator[DatasetReader]:
+    """The readers of a loader, or a reader itself, with all that they wrap."""
+    if isinstance(holder, DatasetReader):
+        yield holder
+    if isinstance(holder, (DatasetReader, DataLoader)):
+        holder = vars(holder)
+    if isinstance(holder, dict):
+        for value in holder.values():
+            yield from readers_in(value)
 
 
-def steps_per_epoch(trainer: Any) -> int:
-    """As `known_steps_per_epoch`, but reads the data once if the loader cannot tell."""
-    steps = known_steps_per_epoch(trainer)
-    if steps is None:
-        logger.info("Reading the training data once, to count its batches.")
-        batches = min(workers.gather(sum(1 for _ in trainer.data_loader)))
-        steps = math.ceil(batches / trainer._num_gradient_accumulation_steps)
-    return steps
+def pin_data(*holders: object) -> None:
+    """Have the readers that can do so keep to the data that they read first."""
+    for holder in holders:
+        for reader in readers_in(holder):
+            if isinstance(reader, TransformerLanguageModelReader):
+                reader.pins_data = True
 
 
-def shuffle_whole_corpus(loader: Any) -> None:
+def without_training_limits(keys: JsonDict) -> JsonDict:
+    """A training loader's config, less the keys that would leave validation or test data out."""
+    return {
+        key: without_training_limits(value) if isinstance(value, dict) else value
+        for key, value in keys.items()
+        if key not in ("drop_last", "batches_per_epoch", "instances_per_epoch")
+    }
+
+
+def whole_data_loader(loader: Lazy[DataLoader]) -> Lazy[DataLoader]:
+    keys = Params(without_training_limits(loader._params.params), loader._params.history)
+    return Lazy(loader._constructor, keys, dict(loader._constructor_extras))
+
+
+def shuffle_whole_corpus(loader: DataLoader) -> None:
     """A lazy loader mixes only the instances that it holds; have the reader mix the rest."""
     if is_lazy(loader) and hasattr(loader.reader, "shuffles_rows"):
         sampler = loader.batch_sampler
@@ -68,12 +84,12 @@ def shuffle_whole_corpus(loader: Any) -> None:
             loader.reader.shuffles_rows = True
 
 
-def has_unrepeatable_order(loader: Any) -> bool:
+def has_unrepeatable_order(loader: DataLoader) -> bool:
     """Loader processes deliver in order of arrival, and shuffle with seeds of their own."""
     return getattr(loader, "num_workers", 0) > (0 if is_lazy(loader) else 1)
 
 
-def undo_sharding(loader: Any) -> bool:
+def undo_sharding(loader: DataLoader) -> bool:
     """Make a loader that was built for one worker's share read everything. False if it cannot."""
     if not isinstance(loader, MultiProcessDataLoader):
         return False

@@ -11,6 +11,7 @@ from allennlp.common import Lazy, Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.training.optimizers import MultiOptimizer, Optimizer
 
+from allennlp_finetune.console import LOG_ONLY
 from allennlp_finetune.planning.anatomy import PlanError
 from allennlp_finetune.planning.groups import GroupOptions, GroupPlan, plan_groups
 from allennlp_finetune.planning.structure import find_anatomy
@@ -27,14 +28,14 @@ def plan_errors_as_configuration_errors(component: str) -> Iterator[None]:
         raise ConfigurationError(f"{component}: {error}") from None
 
 
-def inner_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
+def inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     """The optimizers that really update weights: those inside `multi`, or the one given."""
     if isinstance(optimizer, MultiOptimizer):
         return list(optimizer.optimizers.values())
     return [optimizer]
 
 
-def group_plans(optimizer: Any) -> list[GroupPlan]:
+def group_plans(optimizer: torch.optim.Optimizer) -> list[GroupPlan]:
     """The plans that the `transformer` optimizer built this optimizer's groups from."""
     return [one.group_plan for one in inner_optimizers(optimizer) if hasattr(one, "group_plan")]
 
@@ -130,12 +131,14 @@ class TransformerOptimizer(CheckedKeys, Optimizer):
         for group in plan.groups:
             logger.info(
                 f"{anatomy.count(group.parameters):,} weights train with {dict(group.options)}: "
-                + anatomy.describe(group.parameters)
+                + anatomy.describe(group.parameters),
+                extra=LOG_ONLY,
             )
         if plan.frozen:
             logger.info(
                 f"{anatomy.count(plan.frozen):,} weights are frozen: "
-                + anatomy.describe(plan.frozen)
+                + anatomy.describe(plan.frozen),
+                extra=LOG_ONLY,
             )
         exact_groups = [
             ([f"^({'|'.join(map(re.escape, group.parameters))})$"], dict(group.options))

@@ -4,16 +4,21 @@ import json
 import math
 import time
 from pathlib import Path
-from typing import Any, Dict
+from typing import Optional
 
+from allennlp.common.util import JsonDict
+from allennlp.data import TensorDict
+from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
+from allennlp.training.util import get_train_and_validation_metrics
 
 from allennlp_finetune.planning.record import RECORD_FILE, RECORD_FORMAT
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.registration import CheckedKeys, register
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.drift import Drift
-from allennlp_finetune.training.loaders import known_steps_per_epoch
+from allennlp_finetune.training.length import run_length
+from allennlp_finetune.training.loop.progress import Progress
 from allennlp_finetune.training.loop.weighting import input_tokens
 from allennlp_finetune.training.unfreeze import current_stage
 
@@ -29,22 +34,27 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         super().__init__(serialization_dir)
         self._path = Path(serialization_dir, RECORD_FILE)
         self._size = 0
+        #: The format and the steps that the record's latest "run" line gives.
+        self._heading: Optional[list[Optional[int]]] = None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
         # Before any checkpoint is restored, so that a recovered run has the same origin.
         self._anatomy = find_anatomy(trainer.model)
         self._drift = Drift(trainer.model, self._anatomy)
-        self._total_steps = trainer._num_epochs * (known_steps_per_epoch(trainer) or 0) or None
+        self._total_steps = run_length(trainer).steps
 
-    def _write(self, kind: str, **fields: Any) -> None:
+    def _write(self, kind: str, **fields: object) -> None:
         line = {"kind": kind, "step": self.trainer._total_batches_completed, **fields}
         with open(self._path, "ab") as file:
             self._size += file.write(json.dumps(line).encode() + b"\n")
 
-    def on_start(self, trainer: Any, is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(
+        self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
+    ) -> None:
         super().on_start(trainer, is_primary, **kwargs)
         self._stage = current_stage(trainer)
+        self._validations = trainer._metric_tracker._epoch_number
         self._last_step_ended = time.perf_counter()
         if not is_primary:
             return
@@ -52,7 +62,9 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         with open(self._path, "ab") as file:
             self._size = min(self._size, file.tell())
             file.truncate(self._size)
-        if not self._size:
+        # A run that was made longer, or begun in an earlier format, says so where it goes on.
+        if not self._size or self._heading != [RECORD_FORMAT, self._total_steps]:
+            self._heading = [RECORD_FORMAT, self._total_steps]
             parts = [part.name for part in self._anatomy.parts]
             self._write("run", format=RECORD_FORMAT, parts=parts, total_steps=self._total_steps)
 
@@ -74,14 +86,14 @@ class RunRecorder(CheckedKeys, AttachedCallback):
 
     def on_batch(
         self,
-        trainer: Any,
-        batch_inputs: Any,
-        batch_outputs: Any,
-        batch_metrics: Dict[str, Any],
-        *args: Any,
+        trainer: GradientDescentTrainer,
+        batch_inputs: list[TensorDict],
+        batch_outputs: list[JsonDict],
+        batch_metrics: JsonDict,
+        *args: object,
         is_training: bool,
         is_primary: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         began, self._last_step_ended = self._last_step_ended, time.perf_counter()
         if not (is_training and is_primary):
@@ -99,18 +111,40 @@ class RunRecorder(CheckedKeys, AttachedCallback):
 
     def on_epoch(
         self,
-        trainer: Any,
-        metrics: Dict[str, Any],
+        trainer: GradientDescentTrainer,
+        metrics: JsonDict,
         epoch: int,
         is_primary: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
+        if not is_primary:
+            return
+        if self._validations != trainer._metric_tracker._epoch_number:
+            # The stock trainer has no such call.
+            self.on_validation(trainer, get_train_and_validation_metrics(metrics)[1])
+        self._write("epoch", epoch=epoch, metrics=self._numbers(metrics))
+        self._write_new_stage()
+
+    def on_validation(
+        self,
+        trainer: GradientDescentTrainer,
+        metrics: JsonDict,
+        is_primary: bool = True,
+        **kwargs: object,
+    ) -> None:
+        self._validations = trainer._metric_tracker._epoch_number
         if is_primary:
-            if hasattr(trainer, "progress"):
-                metrics = {**trainer.progress.initial_metrics, **metrics}
-            numbers = {k: v for k, v in metrics.items() if isinstance(v, (int, float))}
-            self._write("epoch", epoch=epoch, metrics=numbers)
+            named = {f"validation_{name}": value for name, value in metrics.items()}
+            self._write("validation", epoch=trainer._epochs_completed, metrics=self._numbers(named))
             self._write_new_stage()
+
+    def _numbers(self, metrics: JsonDict) -> dict[str, float]:
+        """With the initial and the best ones, for the report on a run that is not over."""
+        progress = getattr(self.trainer, "progress", None)
+        if isinstance(progress, Progress):
+            best = {key: v for key, v in progress.metrics.items() if key.startswith("best_")}
+            metrics = {**progress.initial_metrics, **best, **metrics}
+        return {key: value for key, value in metrics.items() if isinstance(value, (int, float))}
 
     def _write_new_stage(self) -> None:
         stage = current_stage(self.trainer)
@@ -118,8 +152,8 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             self._stage = stage
             self._write("stage", stage=stage)
 
-    def state_dict(self) -> Dict[str, Any]:
-        return {"size": self._size}
+    def state_dict(self) -> JsonDict:
+        return {"size": self._size, "heading": self._heading}
 
-    def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
-        self._size = state_dict["size"]
+    def load_state_dict(self, state_dict: JsonDict) -> None:
+        self._size, self._heading = state_dict["size"], state_dict.get("heading")

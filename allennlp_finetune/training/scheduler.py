@@ -5,11 +5,12 @@ from typing import Any, Optional
 
 import torch
 from allennlp.common.checks import ConfigurationError
+from allennlp.training import GradientDescentTrainer
 from allennlp.training.learning_rate_schedulers import LearningRateScheduler
 
 from allennlp_finetune.planning.curves import cosine_factor
 from allennlp_finetune.registration import CheckedKeys, register, require
-from allennlp_finetune.training.loaders import steps_per_epoch
+from allennlp_finetune.training.length import counted_run_length
 from allennlp_finetune.training.optimizer import inner_optimizers
 
 logger = logging.getLogger(__name__)
@@ -47,14 +48,14 @@ class CosineAnnealing(CheckedKeys, LearningRateScheduler):
             self._set_rates()
 
     @staticmethod
-    def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    def _groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
         """The groups that are really used, and those that `multi` shows in their place."""
         owners = dict.fromkeys([optimizer, *inner_optimizers(optimizer)])
         return [group for owner in owners for group in owner.param_groups if "lr" in group]
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GradientDescentTrainer) -> None:
         if self._spans_the_run:
-            self.t_max = trainer._num_epochs * steps_per_epoch(trainer)
+            self.t_max = counted_run_length(trainer).steps
             self._set_rates()
         if self.warmup_steps >= (self.t_max or 0):
             logger.warning(

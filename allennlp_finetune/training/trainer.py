@@ -1,58 +1,119 @@
-"""The `finetune` trainer: the host's loop, with hooks that make its result exact."""
+"""The `finetune` trainer: its config, and its loop over epochs, steps and validations."""
 
+import datetime
 import inspect
+import itertools
 import logging
-import math
 import os
 import random
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
-from typing import Any, Dict, NoReturn, Optional, Tuple
+import time
+from contextlib import nullcontext, suppress
+from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sized, Tuple, cast
 
 import torch
+from allennlp.common import util as common_util
 from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader, TensorDict
 from allennlp.models import Model
 from allennlp.training import Checkpointer, GradientDescentTrainer, Trainer
-from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.trainer import TrainerCheckpoint
 
-from allennlp_finetune.atomic import atomically, remove_partial_files
+from allennlp_finetune.console import CONSOLES, LOG_ONLY
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
-from allennlp_finetune.training.feed import Feed, Turn
-from allennlp_finetune.training.loaders import has_unrepeatable_order
-from allennlp_finetune.training.loop import gradients
-from allennlp_finetune.training.loop.checkpointer import AtomicCheckpointer, save_atomically
-from allennlp_finetune.training.loop.seeding import derive_seed, seed_everything
-from allennlp_finetune.training.loop.signals import Interrupts
-from allennlp_finetune.training.loop.weighting import (
-    StepWeights,
-    Totals,
-    batch_weight,
-    input_tokens,
-)
-from allennlp_finetune.training.parallel import workers
-from allennlp_finetune.training.progress import Progress, StepEnd, highest_rate
+from allennlp_finetune.training import narration, run_folder
+from allennlp_finetune.training.assembly import assemble
+from allennlp_finetune.training.checks import check_finetune_setup
+from allennlp_finetune.training.length import RunLength, count_steps
+from allennlp_finetune.training.loaders import pin_data
+from allennlp_finetune.training.loop import schedules, step, validation
+from allennlp_finetune.training.loop.batches import Step, steps_of
+from allennlp_finetune.training.loop.checkpointer import AtomicCheckpointer
+from allennlp_finetune.training.loop.checkpoints import Checkpoints
+from allennlp_finetune.training.loop.divergence import NonFiniteError
+from allennlp_finetune.training.loop.progress import Progress
+from allennlp_finetune.training.loop.progress_bar import ProgressBar
+from allennlp_finetune.training.loop.seeding import derive_seed
+from allennlp_finetune.training.loop.signals import Stops
+from allennlp_finetune.training.loop.state import TrainingState
+from allennlp_finetune.training.loop.weighting import Totals
+from allennlp_finetune.training.parallel import parallel_of
 from allennlp_finetune.training.recorder import RunRecorder
 from allennlp_finetune.training.tuning import PRECISIONS, allows_speedups, check_precision, tune
 
+__all__ = ["FinetuneTrainer", "NonFiniteError"]
+
 logger = logging.getLogger(__name__)
 
-
-class NonFiniteError(FloatingPointError):
-    """Training has diverged. No checkpoint holds the values."""
+_STOCK_EPOCHS = 20
 
 
-def _as_feed(loader: Any, batches_per_step: int) -> Any:
-    require(batches_per_step >= 1, "num_gradient_accumulation_steps", batches_per_step, "from 1")
-    return loader if loader is None or isinstance(loader, Feed) else Feed(loader, batches_per_step)
+def _with_stock_keys(constructor: Callable[..., Trainer]) -> Callable[..., Trainer]:
+    """AllenNLP reads config keys from the signature, so this adds the stock trainer's to it."""
+    stock = inspect.signature(GradientDescentTrainer.from_partial_objects.__func__).parameters
+    keys = {**stock, **inspect.signature(constructor).parameters}
+    del keys["kwargs"]
+    first, *rest = keys.values()
+    named = [key.replace(kind=key.KEYWORD_ONLY) for key in rest]
+    vars(constructor)["__signature__"] = inspect.Signature([first, *named])
+    return constructor
+
+
+def _measure_length(loader: DataLoader, keys: Dict[str, Any]) -> RunLength:
+    for key in (
+        "num_epochs",
+        "num_gradient_accumulation_steps",
+        "max_steps",
+        "validate_every_steps",
+    ):
+        require(keys.get(key) is None or keys[key] >= 1, key, keys.get(key), "at least 1")
+    epochs = keys.get("num_epochs") or (None if keys.get("max_steps") else _STOCK_EPOCHS)
+    pin_data(loader)
+    steps = count_steps(loader, keys.get("num_gradient_accumulation_steps", 1), max)
+    return RunLength(epochs, steps, keys.get("max_steps"), keys.get("validate_every_steps"))
 
 
 @register(Trainer, "finetune", constructor="from_partial_objects")
 class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
-    """Adds token-weighted accumulation, exact resume, atomic checkpoints and `precision`."""
+    """Weights batches by their targets, trains by epochs or steps, and resumes exactly."""
 
-    _callbacks: list[Any]
+    _checkpointer: Optional[Checkpointer]
+    _epochs_completed: int
+
+    @classmethod
+    @_with_stock_keys
+    def from_partial_objects(
+        cls,
+        *,
+        num_epochs: Optional[int] = None,
+        max_steps: Optional[int] = None,
+        validate_every_steps: Optional[int] = None,
+        validate_first: bool = False,
+        precision: Optional[str] = None,
+        speedups: bool = True,
+        console: str = "brief",
+        initial_weights: Optional[str] = None,
+        # That check refuses sound pretrained models, such as ALBERT and BLOOM.
+        run_confidence_checks: bool = False,
+        **kwargs: Any,
+    ) -> Trainer:
+        require_choice("console", console, CONSOLES)  # the command has already acted on it
+        if initial_weights is not None:
+            run_folder.load_weights(kwargs["model"], initial_weights, kwargs["serialization_dir"])
+        kwargs.update(
+            num_epochs=num_epochs, max_steps=max_steps, validate_every_steps=validate_every_steps
+        )
+        length = _measure_length(kwargs["data_loader"], kwargs)
+        if kwargs.get("learning_rate_scheduler") is not None:
+            scheduler = schedules.sized_for(kwargs["learning_rate_scheduler"], length)
+            kwargs["learning_rate_scheduler"] = scheduler
+        return super().from_partial_objects(
+            length=length,
+            validate_first=validate_first,
+            precision=precision,
+            speedups=speedups,
+            run_confidence_checks=run_confidence_checks,
+            **kwargs,
+        )
 
     def __init__(
         self,
@@ -63,278 +124,197 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         precision: Optional[str] = None,
         validate_first: bool = False,
         speedups: bool = True,
+        max_steps: Optional[int] = None,
+        validate_every_steps: Optional[int] = None,
+        length: Optional[RunLength] = None,
         **kwargs: Any,
     ) -> None:
+        """`length` is for `from_partial_objects`, which has sized the scheduler by it."""
         precision = precision or ("fp16" if kwargs.get("use_amp") else "fp32")
         require_choice("precision", precision, PRECISIONS)
         check_precision(precision, model, kwargs.get("use_amp", False))
+        limits = {"max_steps": max_steps, "validate_every_steps": validate_every_steps}
+        self._run_length = length or _measure_length(data_loader, {**kwargs, **limits})
+        # A sampler may draw random numbers for its length, and released runs' seeds follow those.
+        for loader in (kwargs.get("validation_data_loader"), None if length else data_loader):
+            with suppress(TypeError):  # None, or a lazy loader
+                len(cast(Sized, loader))
         kwargs.setdefault("run_confidence_checks", False)
-        kwargs.update(
-            use_amp=precision == "fp16",
-            validation_data_loader=_as_feed(kwargs.get("validation_data_loader"), 1),
-        )
-        feed = _as_feed(data_loader, kwargs.get("num_gradient_accumulation_steps", 1))
-        super().__init__(model, optimizer, feed, **kwargs)
-        self._check_setup(validate_first)
-        self._autocast_type = PRECISIONS[precision]
+        kwargs.update(use_amp=precision == "fp16", num_epochs=self._run_length.epochs or max_steps)
+        super().__init__(model, optimizer, data_loader, **kwargs)
+        check_finetune_setup(self, validate_first)
+        self._precision = precision
         self._validates_first = validate_first
         self._speedups = speedups and allows_speedups(model)
         self._is_adam_fused = tune(model, optimizer, self._speedups)
-        self._weights = StepWeights()
-        self.interrupts = Interrupts()
+        #: What the gradients have yet to be multiplied by, when `rescale_gradients` is called.
+        self._gradient_factor = 1.0
         # Masks must be the same on every worker, and the config's seeds decide them.
-        self.progress = Progress(self, derive_seed(random.getrandbits(64), torch.initial_seed()))
+        self.progress = Progress(derive_seed(random.getrandbits(64), torch.initial_seed()))
         if kwargs.get("enable_default_callbacks", True) and not any(
             isinstance(callback, RunRecorder) for callback in self._callbacks
         ):
             self._callbacks.append(RunRecorder(self._serialization_dir))
-        self._callbacks = [self.progress, *self._callbacks, StepEnd(self._serialization_dir)]
         if type(self._checkpointer) is Checkpointer:
-            self._checkpointer: Any = AtomicCheckpointer(self._checkpointer)
+            self._checkpointer = AtomicCheckpointer(self._checkpointer)
+        self._parallel = parallel_of(self)
+        self._progress_bar = ProgressBar(self)
+        self._checkpoints = Checkpoints(self)
+        self._stops = Stops(self._checkpoints.save_on_stop)
+        self._is_cut_short = False
+        assemble(self)
+        schedules.fit_to_max_steps(self._learning_rate_scheduler, self._run_length, None)
+        self._training_state = TrainingState(self)
+        narration.say_what_trains(self)
 
-    def _check_setup(self, validate_first: bool) -> None:
-        require(self._num_epochs >= 1, "num_epochs", self._num_epochs, "at least 1")
-        if validate_first and self._validation_data_loader is None:
-            raise ConfigurationError("'validate_first' is true; also set 'validation_data_path'.")
-        if self._ddp_wrapped_model is not None and self._ddp_wrapped_model.is_sharded:
-            raise ConfigurationError(
-                "The finetune trainer runs on torch's DDP. Remove 'ddp_accelerator', or use the "
-                "trainer 'gradient_descent' for sharded training."
-            )
-        if type(self._checkpointer) not in (Checkpointer, type(None)):
-            if self._distributed:
-                raise ConfigurationError(
-                    "The distributed finetune trainer needs all workers to save at the same "
-                    "step. Remove the checkpointer's 'type'."
-                )
-            logger.warning(
-                "A checkpointer of another type is in use; its writes may not be atomic."
-            )
-        if has_unrepeatable_order(self.data_loader):
-            logger.warning(
-                "With 'num_workers', the order of the data differs from run to run, so neither a "
-                "repeat nor --recover is exact. Remove the key if you need them to be."
-            )
+    def train(self) -> Dict[str, Any]:
+        # The workers of a distributed run share the lock of the process that started them.
+        with nullcontext() if self._distributed else run_folder.locked(self._serialization_dir):
+            return super().train()  # restores a checkpoint, and calls `on_start` and `on_end`
 
-    @classmethod
-    def from_partial_objects(cls, **kwargs: Any) -> Trainer:
-        # Schedulers are built from the loader's length, on which all workers must agree.
-        batches_per_step = kwargs.get("num_gradient_accumulation_steps", 1)
-        kwargs["data_loader"] = _as_feed(kwargs["data_loader"], batches_per_step)
-        # The host's check refuses sound pretrained models, such as ALBERT and BLOOM.
-        kwargs.setdefault("run_confidence_checks", False)
-        return super().from_partial_objects(**kwargs)
+    def _try_train(self) -> Tuple[Dict[str, Any], int]:
+        self._started_at, self._is_cut_short = time.time(), False
+        with nullcontext() if self._checkpointer is None else self._stops.deferring_signals():
+            self._training_state.catch_up()
+            self._checkpoints.save_best_weights()
+            with self._progress_bar.shown():
+                if self._validates_first and not self.progress.initial_metrics:
+                    validation.validate_before_training(self)
+                while self._has_epoch_to_run():
+                    self._close_epoch(self._train_epoch(self._epochs_completed))
+        self._checkpoints.load_best_weights()
+        narration.say_how_it_ended(self)
+        metrics = {**self.progress.initial_metrics, **self.progress.metrics}
+        return metrics, metrics["epoch"]
 
-    def _stop_diverged(self, what: str, step: int) -> NoReturn:
-        causes = [f"a rate that is too high (it is {highest_rate(self.optimizer)})"]
-        if isinstance(self._grad_norm, bool):
-            causes.append("no clipping (set grad_norm: 1.0)")
-        if self._use_amp or any(p.dtype == torch.float16 for p in self.model.parameters()):
-            causes.insert(0, "overflow in fp16 (use precision: 'bf16' on float32 weights)")
-        if step == 1 and "loss" in what:
-            causes.insert(0, "broken weights or inputs, since nothing has been updated yet")
-        raise NonFiniteError(
-            f"{what} is not finite at step {step} (epoch {self._epochs_completed}). The likely "
-            f"cause is {', or '.join(causes)}. Earlier checkpoints are intact."
-        )
+    def _train_epoch(self, epoch: int) -> Dict[str, float]:
+        logger.info(f"Epoch {epoch}", extra=LOG_ONLY)
+        memory = narration.peak_memory()
+        self._progress_bar.start_epoch()
+        self._pytorch_model.train()
+        self._validate_if_due()  # a recovered run may have died in this validation
+        for batches in itertools.islice(
+            self._epoch_steps(epoch), self._batches_in_epoch_completed, None
+        ):
+            if self._is_out_of_steps() or self._is_out_of_patience():
+                self._cut_epoch_short()
+                break
+            self._train_step(batches)
+            self._checkpoints.save_if_due()
+            self._validate_if_due()
+        if not self.progress.epoch.steps:
+            raise ConfigurationError("The training data gave no batch. Check 'train_data_path'.")
+        self._checkpoints.save_until_epoch_is_closed()
+        self._training_state.check_data()
+        metrics = self.model.get_metrics(reset=True)
+        return {**metrics, **self.progress.describe(self.progress.epoch), **memory}
 
-    def _forward(self, batch: TensorDict, is_shared: bool, syncs: bool) -> Dict[str, Any]:
-        with ExitStack() as stack:
-            if is_shared:
-                stack.enter_context(workers.alone())
-            if self._distributed and not syncs:
-                stack.enter_context(self._pytorch_model.no_sync())
-            if self._autocast_type is not None:
-                stack.enter_context(torch.autocast(self.cuda_device.type, self._autocast_type))
+    def _train_step(self, batches: Step) -> None:
+        accumulated = step.accumulate(self, batches)
+        norm = step.update(self, accumulated)
+        step.notify(self, batches, accumulated, norm)
+
+    def _validate_if_due(self) -> None:
+        every = self._run_length.validate_every_steps
+        is_due = every is not None and self._total_batches_completed % every == 0
+        if is_due and self._should_validate_this_epoch and self._batches_in_epoch_completed:
+            self._validate_between_steps()
+            self._checkpoints.save_best_weights()
+
+    def _validate_between_steps(self) -> None:
+        if self._validation_data_loader is None or self.progress.is_validated:
+            return
+        self._checkpoints.save_unless_saved()
+        with validation.training_set_aside(self):
+            score = validation.validate(self)
+        schedules.step_on_plateau(self, score)
+
+    def _cut_epoch_short(self) -> None:
+        """The last checkpoint stays inside the epoch, so that a longer run can go on from there."""
+        self._is_cut_short = True
+        self._validate_between_steps()
+        self._checkpoints.save()
+
+    def _close_epoch(self, training_metrics: Dict[str, float]) -> None:
+        epoch, progress, tracker = self._epochs_completed, self.progress, self._metric_tracker
+        by_step = self._run_length.validate_every_steps is not None
+        is_last = self._is_out_of_steps() or epoch + 1 == self._run_length.num_epochs
+        is_due = is_last if by_step else self._should_validate_this_epoch or self._is_out_of_steps()
+        score = None
+        if is_due and self._validation_data_loader is not None and not progress.is_validated:
+            score = validation.validate(self)
+        if not tracker._epoch_number and (is_last or self._validation_data_loader is None):
+            progress.note_best(epoch, {})  # with nothing to go by, the latest weights are the best
+        duration = datetime.timedelta(seconds=time.time() - self._started_at)
+        progress.note_epoch(epoch, training_metrics, str(duration))
+        narration.say_how_epoch_went(self, training_metrics)
+        if self._primary:
+            path = os.path.join(self._serialization_dir, f"metrics_epoch_{epoch}.json")
+            common_util.dump_metrics(path, progress.metrics)
+
+        schedules.end_epoch(self, score)
+        for callback in self._callbacks:
+            callback.on_epoch(self, metrics=progress.metrics, epoch=epoch, is_primary=self._primary)
+
+        if not self._is_cut_short:
+            self._epochs_completed, self._batches_in_epoch_completed = epoch + 1, 0
+            progress.epoch = Totals()
+            self._checkpoints.save_if_due()
+        self._checkpoints.save_best_weights()
+
+    def _is_out_of_steps(self) -> bool:
+        return self._total_batches_completed == self._run_length.max_steps
+
+    def _is_out_of_patience(self) -> bool:
+        return self.progress.is_validated and self._metric_tracker.should_stop_early()
+
+    def _is_at_limit(self) -> bool:
+        return self._is_out_of_steps() or self._epochs_completed == self._run_length.num_epochs
+
+    def _has_epoch_to_run(self) -> bool:
+        if self._batches_in_epoch_completed:  # recovered inside an epoch, or stopped inside it
+            return not self._is_cut_short
+        return not (self._is_at_limit() or self._metric_tracker.should_stop_early())
+
+    def _epoch_steps(self, epoch: int) -> Iterator[Step]:
+        place = (self.progress.seed, "training", epoch)
+        size = self._num_gradient_accumulation_steps
+        with self._stops.deferring_errors():
+            self._training_state.check_data()
+        return steps_of(self.data_loader, size, place, self.cuda_device, self._stops)
+
+    def _autocast(self) -> ContextManager[object]:
+        dtype = PRECISIONS[self._precision]
+        return nullcontext() if dtype is None else torch.autocast(self.cuda_device.type, dtype)
+
+    def batch_outputs(self, batch: TensorDict, for_training: bool) -> Dict[str, torch.Tensor]:
+        """The forward pass alone. The regulariser's penalty is added once a step."""
+        with self._autocast():  # for `plan` and `find-lr`, which call this outside the loop
             return self._pytorch_model(**batch)
 
     def backward(self, loss: torch.Tensor) -> None:
-        with torch.autocast(self.cuda_device.type, enabled=False):  # the host's loop may have it on
-            (loss if self._scaler is None else self._scaler.scale(loss)).backward()
-
-    def _may_drop_graph(self) -> bool:
-        """Whether no callback or subclass can want the loss before its backward pass."""
-        plain = (TrainerCallback.on_backward, StepEnd.on_backward)
-        return type(self).batch_outputs is FinetuneTrainer.batch_outputs and all(
-            getattr(callback.on_backward, "__func__", None) in plain for callback in self._callbacks
-        )
-
-    def batch_outputs(self, batch: TensorDict, for_training: bool) -> Dict[str, torch.Tensor]:
-        turn = batch if isinstance(batch, Turn) else Turn([batch], False, 0, 1)
-        step = self._total_batches_completed + 1
-        share = 1 / workers.worker_count() if turn.is_shared else 1
-        for index, one in enumerate(turn.batches, 1):
-            is_final = index == len(turn.batches)
-            if for_training:
-                worker = None if turn.is_shared else workers.rank()
-                seed_everything(self.progress.seed, step, turn.index, index, worker)
-                if hasattr(self.model, "mask_seed"):
-                    self.model.mask_seed = derive_seed(self.progress.seed, step)
-            syncs = not for_training or (is_final and turn.index == turn.count - 1)
-            outputs = self._forward(one, turn.is_shared, syncs)
-            if outputs.get("loss") is None:
-                if for_training:
-                    raise RuntimeError("The model's output has no 'loss', so it cannot train.")
-                continue
-            value, weight = outputs["loss"].item(), batch_weight(one, outputs) * share
-            if not math.isfinite(value):
-                self._stop_diverged("The loss" if for_training else "Validation", step)
-            if not for_training:
-                self.progress.validation.add(Totals(value * weight, weight))
-                continue
-            factor = self._weights.add(value, weight, input_tokens(one) * share, turn.count)
-            # The weight rides on the graph, so it holds whichever callback runs the backward pass.
-            outputs["loss"] = outputs["loss"].float().clone()
-            outputs["loss"].register_hook(lambda gradient, factor=factor: gradient * factor)
-            if not is_final:
-                self.backward(outputs["loss"])
-        if for_training and turn is batch and self._speedups and self._may_drop_graph():
-            # The host would hold the graph through the next forward pass, and its many small
-            # nodes would keep the freed activations' memory in pieces too small to use again.
-            self.backward(outputs["loss"])
-            outputs = {k: v.detach() if torch.is_tensor(v) else v for k, v in outputs.items()}
-            outputs["loss"].requires_grad_()  # so that the host's backward pass does nothing
-        return outputs
+        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
 
     def rescale_gradients(self) -> Optional[float]:
-        weights, self._weights = self._weights, StepWeights()
-        self.progress.step, factor = weights.finish()
-        if self._scaler is not None:
-            self._scaler.unscale_(self.optimizer)
-        if self.model._regularizer is not None:
-            gradients.scale(gradients.gradient_values(self.model), factor)
-            self.progress.step.penalty, factor = gradients.add_penalty(self.model) or 0.0, 1.0
-        values = gradients.gradient_values(self.model)
-        norm = gradients.total_norm(values) * factor
-        if not math.isfinite(norm):
-            # A scaler finds its scale by overflowing now and then, and skips those steps.
-            named = [(name, p.grad) for name, p in self.model.named_parameters()]
-            culprit = gradients.first_non_finite(named)
-            if culprit and self._scaler is not None and self._scaler.get_scale() > 1:
-                return None
-            what = f"The gradient of {culprit}" if culprit else "The gradient's norm"
-            self._stop_diverged(what, self._total_batches_completed + 1)
-        if not isinstance(self._grad_norm, bool):
-            factor *= min(1.0, self._grad_norm / (norm + 1e-6))
-        if self._is_adam_fused and self._scaler is None and self._grad_clipping is None and factor:
-            # The kernel divides by this as it reads each gradient, which saves a pass over them.
-            divisor = torch.tensor(1 / factor, device=self.cuda_device)
-            self.optimizer.grad_scale = None if factor == 1 else divisor
-        else:
-            gradients.scale(values, factor)
-        return None if self._grad_norm is False else norm
+        return step.rescale(self)
 
-    def _train_epoch(self, epoch: int) -> Dict[str, float]:
-        self.data_loader.place = (self.progress.seed, "training", epoch)
-        metrics = super()._train_epoch(epoch)
-        if epoch < self._start_after_epochs_completed:
-            return metrics
-        if not self.progress.epoch.steps:
-            raise ConfigurationError("The training data gave no batch. Check 'train_data_path'.")
-        if "loss" not in metrics:  # recovered after the epoch's last step, which the host skips
-            metrics.update(self.model.get_metrics(reset=True))
-        return {**metrics, **self.progress.describe(self.progress.epoch)}
+    @property
+    def _folds_gradient_factor(self) -> bool:
+        """A subclass that looks at the gradients must find them already scaled."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is getattr(FinetuneTrainer, name)
+            for name in ("rescale_gradients", "clip_gradient")
+        )
 
     def _validation_loss(self, epoch: int) -> Tuple[float, Optional[float], float]:
-        self._validation_data_loader.place = (self.progress.seed, "validation", epoch)
-        self.progress.validated_epochs.append(epoch)
-        totals = self.progress.validation = Totals()
-        _, penalty, _ = super()._validation_loss(epoch)
-        # The host sums both over the workers, and divides.
-        return totals.weighted_loss, penalty, float(totals.weight)
-
-    def _validate_before_training(self) -> None:
-        with torch.no_grad():
-            loss, _, weight = self._validation_loss(-1)
-        metrics = self.model.get_metrics(reset=True)
-        metrics["loss"] = Totals(*workers.total([loss, weight])).loss
-        self.progress.initial_metrics = {f"initial_validation_{k}": v for k, v in metrics.items()}
-        logger.info(f"Validation before training: {metrics}")
-
-    def _try_train(self) -> Tuple[Dict[str, Any], int]:
-        if self._validates_first and not self.progress.initial_metrics:
-            self._validate_before_training()
-        with nullcontext() if self._checkpointer is None else self.interrupts.deferred():
-            _, epoch = super()._try_train()
-        # The same even if a recovery found no epoch left to run.
-        return dict(self.progress.last_epoch_metrics), epoch
-
-    def _check_weights(self) -> None:
-        culprit = gradients.first_non_finite(self.model.named_parameters())
-        if culprit is not None:
-            self._stop_diverged(f"The weight {culprit}", self._total_batches_completed)
+        return validation.summed_loss(self, epoch)
 
     def get_checkpoint_state(self) -> Optional[TrainerCheckpoint]:
-        self._check_weights()
-        self.progress.gather()
-        state = super().get_checkpoint_state()
-        if state is not None and self._moving_average is not None:
-            state.trainer_state["moving_average"]["parameters"] = []  # the model's state has them
-        return state
-
-    def _save_model_state(self, path: str) -> None:
-        self._check_weights()
-        point = (self._epochs_completed, self._batches_in_epoch_completed)
-        is_atomic = isinstance(self._checkpointer, AtomicCheckpointer)
-        if is_atomic and self._moving_average is None and self._checkpointer.weights_at(point):
-            try:
-                with atomically(path) as partial:
-                    os.link(self._checkpointer.weights_at(point), partial)
-                return
-            except OSError:
-                pass  # not every file system has hard links
-        save_atomically(self.model.state_dict(), path)
+        self._checkpoints.check_weights()
+        return self._training_state.capture()
 
     def _maybe_restore_checkpoint(self) -> None:
-        if self._primary:
-            remove_partial_files(Path(self._serialization_dir))
-        average = self._moving_average
-        if average is None:
-            super()._maybe_restore_checkpoint()
-        else:
-            live = average._parameters
-            super()._maybe_restore_checkpoint()
-            average._parameters = live  # the host swaps in copies, which no longer train
-            for copies in (average._shadows, average._backups):
-                copies.update({name: copies[name].to(weight.device) for name, weight in live})
-        if self._metric_tracker.should_stop_early():
-            self._num_epochs: int = self._start_after_epochs_completed
-        # The host counts validations, not epochs, which differ if some epochs have none.
-        self._metric_tracker.best_epoch = self.progress.last_epoch_metrics.get("best_epoch")
-        self._restore_best_weights()
-        if getattr(self._validation_data_loader, "batches_per_epoch", None):
-            for epoch in self.progress.validated_epochs:  # such a loader goes on where it left off
-                self._validation_data_loader.place = (self.progress.seed, "validation", epoch)
-                all(True for _ in self._validation_data_loader)
+        self._checkpoints.restore()
 
-    def _restore_best_weights(self) -> None:
-        """The host writes best.th after the epoch's checkpoint, so a crash can come between."""
-        best = os.path.join(self._serialization_dir, "best.th")
-        epochs, steps = (
-            self._start_after_epochs_completed,
-            self._start_after_batches_in_epoch_completed,
-        )
-        self._best_model_filename = best if epochs and os.path.exists(best) else None
-        if not (
-            epochs and not steps and self.progress.last_epoch_metrics["best_epoch"] == epochs - 1
-        ):
-            return
-        self._best_model_filename = best
-        if self._primary:
-            self._finalize_model()  # swaps in the moving average, if there is one
-            save_atomically(self.model.state_dict(), best)
-            if self._moving_average is not None:
-                self._moving_average.restore()
-        workers.wait_for_all()
-
-
-def _signature_with_host_keys() -> inspect.Signature:
-    """AllenNLP reads config keys from the signature: here the host's, and this trainer's own."""
-    host = inspect.signature(GradientDescentTrainer.from_partial_objects.__func__).parameters
-    own = inspect.signature(FinetuneTrainer.__init__).parameters
-    keys = [p for p in host.values() if p.kind != p.VAR_KEYWORD]
-    keys = [p.replace(default=False) if p.name == "run_confidence_checks" else p for p in keys]
-    return inspect.Signature(keys + [p for p in own.values() if p.kind == p.KEYWORD_ONLY])
-
-
-vars(FinetuneTrainer)["from_partial_objects"].__func__.__signature__ = _signature_with_host_keys()
+    def _save_model_state(self, path: str) -> None:
+        self._checkpoints.save_weights(path)

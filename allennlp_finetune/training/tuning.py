@@ -1,7 +1,5 @@
 """The `finetune` trainer's `precision` and `speedups`."""
 
-from typing import Any
-
 import torch
 from allennlp.common.checks import ConfigurationError
 
@@ -33,7 +31,7 @@ def allows_speedups(model: torch.nn.Module) -> bool:
     return all(language_model.speedups for language_model in _language_models(model))
 
 
-def tune(model: torch.nn.Module, optimizer: Any, speedups: bool) -> bool:
+def tune(model: torch.nn.Module, optimizer: torch.optim.Optimizer, speedups: bool) -> bool:
     """Apply every speed-up, or turn them all off. True if Adam is fused."""
     if not speedups:
         for language_model in _language_models(model):

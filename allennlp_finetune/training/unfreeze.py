@@ -4,15 +4,16 @@ import logging
 from typing import Any, Dict, Mapping, Optional
 
 from allennlp.common.checks import ConfigurationError
+from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.planning.stages import plan_stages
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.loaders import known_steps_per_epoch
+from allennlp_finetune.training.length import run_length
 from allennlp_finetune.training.optimizer import plan_errors_as_configuration_errors
-from allennlp_finetune.training.parallel.workers import follow_trainable_set
+from allennlp_finetune.training.parallel import follow_trainable_set
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         self._stage_age = 0
         self._validations_seen = 0
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
         if self._pace == "on_plateau" and trainer._validation_data_loader is None:
             raise ConfigurationError(
@@ -73,7 +74,7 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
             for name, parameter in trainer.model.named_parameters()
             if parameter in held and parameter.requires_grad
         }
-        self._steps_per_epoch = known_steps_per_epoch(trainer)
+        self._length = run_length(trainer)
         self._anatomy = find_anatomy(trainer.model)
         with plan_errors_as_configuration_errors("gradual_unfreeze"):
             self.plan = plan_stages(
@@ -87,18 +88,20 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         too_late = [n for n, stage in self.plan.joins.items() if self._is_past_the_end(stage)]
         if too_late:
             logger.warning(
-                f"The run ends (num_epochs: {trainer._num_epochs}) before these parts join, so "
-                f"they never train: {self._anatomy.describe(too_late)}. Raise 'num_epochs', "
+                f"The run ends ({self._length.describe_limits()}) before these parts join, so "
+                f"they never train: {self._anatomy.describe(too_late)}. Make the run longer, "
                 "shorten the stages, or let several parts join at once in 'schedule'."
             )
 
     def _is_past_the_end(self, stage: int) -> bool:
-        length = self.trainer._num_epochs
-        if self._pace == "steps_per_stage":
-            if self._steps_per_epoch is None:
-                return False
-            length *= self._steps_per_epoch
-        elif self._pace == "on_plateau" and stage:
+        length = {
+            "epochs_per_stage": self._length.epochs,
+            "steps_per_stage": self._length.steps or self._length.max_steps,
+            "on_plateau": self._length.validations,
+        }[self._pace]
+        if length is None:
+            return False
+        if self._pace == "on_plateau" and stage:
             length -= 1  # the first validation is always the best so far
         return stage * self._stage_length >= length
 
@@ -112,33 +115,51 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         unit = "step" if stage and self._pace == "steps_per_stage" else "epoch"
         return {unit: stage * self._stage_length}
 
-    def on_start(self, trainer: Any, is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(
+        self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
+    ) -> None:
         super().on_start(trainer, is_primary, **kwargs)
+        self._advance()  # a run that was made longer may have a stage that is overdue
         self._open_stage()
 
-    def on_batch(self, trainer: Any, *args: Any, is_training: bool = True, **kwargs: Any) -> None:
+    def on_batch(
+        self,
+        trainer: GradientDescentTrainer,
+        *args: object,
+        is_training: bool = True,
+        **kwargs: object,
+    ) -> None:
         if is_training and self._pace == "steps_per_stage":
-            self._grow_older(self._stage_age + 1)
+            self._set_stage_age(self._stage_age + 1)
 
-    def on_epoch(self, trainer: Any, metrics: Dict[str, Any], epoch: int, **kwargs: Any) -> None:
+    def on_validation(self, trainer: GradientDescentTrainer, **kwargs: object) -> None:
         tracker = trainer._metric_tracker
+        if tracker._epoch_number == self._validations_seen:
+            return
+        self._validations_seen = tracker._epoch_number
         if self.stage < self.plan.last_stage:
             # Patience starts with the last stage: a frozen model's plateau is no reason to stop.
             tracker._epochs_with_no_improvement = 0
-        if self._pace == "epochs_per_stage":
-            self._grow_older(self._stage_age + 1)
-        elif self._pace == "on_plateau" and tracker._epoch_number > self._validations_seen:
-            self._validations_seen = tracker._epoch_number
-            self._grow_older(0 if tracker.is_best_so_far() else self._stage_age + 1)
+        if self._pace == "on_plateau":
+            self._set_stage_age(0 if tracker.is_best_so_far() else self._stage_age + 1)
 
-    def _grow_older(self, age: int) -> None:
-        self._stage_age = age
+    def on_epoch(self, trainer: GradientDescentTrainer, *args: object, **kwargs: object) -> None:
+        self.on_validation(trainer)  # the stock trainer has no such call
+        if self._pace == "epochs_per_stage":
+            self._set_stage_age(self._stage_age + 1)
+
+    def _advance(self) -> bool:
+        """Go on to the next stage, if it is due. True if weights join with it."""
         has_next = self.stage < self.plan.last_stage and not self._is_past_the_end(self.stage + 1)
-        if has_next and age >= self._stage_length:
-            self.stage += 1
-            self._stage_age = 0
-            if self.plan.joining(self.stage):
-                self._open_stage()
+        if not (has_next and self._stage_age >= self._stage_length):
+            return False
+        self.stage, self._stage_age = self.stage + 1, 0
+        return bool(self.plan.joining(self.stage))
+
+    def _set_stage_age(self, age: int) -> None:
+        self._stage_age = age
+        if self._advance():
+            self._open_stage()
 
     def _open_stage(self) -> None:
         trainable = set(self.plan.trainable(self.stage))
@@ -167,6 +188,6 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         self._validations_seen = state_dict["validations_seen"]
 
 
-def current_stage(trainer: Any) -> Optional[int]:
+def current_stage(trainer: GradientDescentTrainer) -> Optional[int]:
     stages = (c.stage for c in trainer._callbacks if isinstance(c, GradualUnfreeze))
     return next(stages, None)

@@ -107,3 +107,21 @@ def test_lora_on_two_workers_stops_at_sigterm_and_resumes_exactly():
     assert result.returncode != 0 and "with a checkpoint" in result.stdout
     runs.train_by_command(config, "run", *SABOTEUR, "--recover", env=ENVIRONMENT)
     assert_same_run("run")
+
+
+def test_two_workers_validate_by_step_and_lose_nothing_when_one_of_them_fails(steps_run):
+    changes = {"trainer.max_steps": 5, "trainer.validate_every_steps": 2}
+    one = uneven(runs.lm_config, {**split(8, 1), **changes, "validation_data_loader.batch_size": 7})
+    runs.train(one, "one")
+    steps_run()
+    config = uneven(runs.lm_config, {**split(2, 2), **TWO_WORKERS, **changes})
+    flags = [*SABOTEUR, "--include-package", "tests.counting"]
+    environment = {**ENVIRONMENT, "STEPS_FILE": os.environ["STEPS_FILE"]}
+    failing = {**environment, "SABOTAGE": "error 4"}
+    result = runs.train_by_command(config, "two", *flags, env=failing, check=False)
+    assert result.returncode != 0 and "sabotaged" in result.stderr
+    result = runs.train_by_command(config, "two", *flags, "--recover", env=environment)
+    assert steps_run() == [1, 2, 3, 4, 5]
+    assert runs.largest_difference(runs.weights("two"), runs.weights("one")) < 1e-5
+    assert runs.metrics("two") == pytest.approx(runs.metrics("one"), rel=1e-4)
+    assert len(result.stdout.splitlines()) < 20 and result.stdout.count("train.txt:") == 1

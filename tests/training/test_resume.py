@@ -53,7 +53,7 @@ def roll_back(source, folder, point):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert", "classifier", "lazy"])
-def test_recovery_from_any_point_is_the_unbroken_run(kind):
+def test_recovery_from_any_point_is_the_unbroken_run(kind, steps_run):
     changes = eventful({"trainer.checkpointer.keep_most_recent_by_count": None})
     if kind == "classifier":
         config = runs.classifier_config(changes, dropout=0.1)
@@ -63,13 +63,15 @@ def test_recovery_from_any_point_is_the_unbroken_run(kind):
     else:
         config = runs.lm_config(changes, kind, dropout=0.1)
     runs.train(config, "unbroken")
-    for point in ("e0_b1", "e0_b4", "e1_b0", "e1_b2", "e3_b0"):
+    assert steps_run() == list(range(1, 13))
+    for point, done in {"e0_b1": 1, "e0_b4": 4, "e1_b0": 4, "e1_b2": 6, "e3_b0": 12}.items():
         roll_back("unbroken", point, point)
         if point.endswith("b0"):
             Path(point, "best.th").unlink()  # it is written just after the checkpoint
         if point != "e3_b0" or runs.metrics("unbroken")["best_epoch"] == 2:
             runs.train(config, point, recover=True)
             assert_same_run(point)
+            assert steps_run() == list(range(done + 1, 13))
 
 
 def test_recovery_before_the_first_checkpoint_starts_from_the_pretrained_weights():
@@ -130,18 +132,19 @@ def _train_until_killed(config, recover, fatal_event):
     runs.train(config, "run", recover=recover)
 
 
+def killed_at(*arguments, target=_train_until_killed):
+    child = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    child.start(), child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+
 def test_sigkill_at_ten_random_moments():
     config = runs.lm_config(eventful(), "bert", dropout=0.1)
     config["trainer"]["callbacks"].append({"type": "export_transformer", "every_steps": 2})
     runs.train(config, "unbroken")
     rng = random.Random(0)
     for attempt in range(10):
-        arguments = (config, attempt > 0, rng.randrange(3, 20))
-        child = multiprocessing.get_context("fork").Process(
-            target=_train_until_killed, args=arguments
-        )
-        child.start(), child.join()
-        assert child.exitcode == -signal.SIGKILL
+        killed_at(config, attempt > 0, rng.randrange(3, 20))
     assert list(Path("run").glob("model_state_e[12]*"))
     runs.train(config, "run", recover=True)
     assert_same_run("run")

@@ -64,7 +64,7 @@ def test_spans_the_whole_run_even_with_a_lazy_loader(trainer, in_memory, make_co
 )
 def test_a_lazy_loaders_length_is_known_without_reading(loader):
     config = runs.lm_config({"data_loader": {**loader, "max_instances_in_memory": 6}}, rows=19)
-    lazy = runs.build(config).trainer.data_loader.loader
+    lazy = runs.build(config).trainer.data_loader
     assert count_batches(lazy) == sum(1 for _ in lazy)
 
 

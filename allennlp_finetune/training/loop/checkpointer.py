@@ -1,15 +1,15 @@
-"""Writes the host's checkpoint files atomically, and recovers from the newest whole pair."""
+"""Writes AllenNLP's checkpoint files atomically, and recovers from the newest whole pair."""
 
 import logging
 import os
 import time
 import zipfile
 from pathlib import Path
-from typing import IO, Any, Optional, Union
+from typing import IO, Callable, Optional, Union
 
 import torch
 from allennlp.common.checks import ConfigurationError
-from allennlp.training import Checkpointer
+from allennlp.training import Checkpointer, GradientDescentTrainer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.atomic import atomically
@@ -28,13 +28,13 @@ class _DeferredErrors:
         self._file = file
         self.error: Optional[OSError] = None
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes) -> None:
         self._attempt(self._file.write, data)
 
     def flush(self) -> None:
         self._attempt(self._file.flush)
 
-    def _attempt(self, action: Any, *arguments: Any) -> None:
+    def _attempt(self, action: Callable[..., object], *arguments: bytes) -> None:
         try:
             if self.error is None:
                 action(*arguments)
@@ -42,7 +42,7 @@ class _DeferredErrors:
             self.error = error
 
 
-def save_atomically(value: Any, path: Union[str, Path]) -> None:
+def save_atomically(value: object, path: Union[str, Path]) -> None:
     with atomically(path) as partial, open(partial, "wb") as file:
         writer = _DeferredErrors(file)
         torch.save(value, writer)
@@ -62,6 +62,8 @@ class AtomicCheckpointer(Checkpointer):
     def __init__(self, settings: Checkpointer) -> None:
         self.__dict__.update(vars(settings))
         self._latest: Optional[Point] = None
+        #: A checkpoint that no setting asked for, which goes once there is a later one.
+        self._interim: Optional[Point] = None
 
     def _paths(self, point: Point) -> tuple[str, str]:
         return self._model_state_path(*point), self._training_state_path(*point)
@@ -71,37 +73,61 @@ class AtomicCheckpointer(Checkpointer):
         path = self._model_state_path(*point)
         return path if point == self._latest and os.path.exists(path) else None
 
-    def maybe_save_checkpoint(self, *args: Any, **kwargs: Any) -> bool:
-        super().maybe_save_checkpoint(*args, **kwargs)
-        # True would make the host delete best.th and then link a new one, in two steps.
-        return False
-
     def _arrive_at(self, point: Point) -> None:
         self._latest, self._last_save_time = point, time.time()
         self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed = point
 
-    def save_checkpoint(self, trainer: Any) -> None:
+    def _write(self, trainer: GradientDescentTrainer) -> Point:
         point = (trainer._epochs_completed, trainer._batches_in_epoch_completed)
         state = trainer.get_checkpoint_state()
         if state is not None:
             # Checkpoints are found by their weights, so those are written last.
             save_atomically(state.trainer_state, self._training_state_path(*point))
-            save_atomically(state.model_state, self._model_state_path(*point))
+            if self.weights_at(point) is None:
+                save_atomically(state.model_state, self._model_state_path(*point))
         workers.wait_for_all()  # no node drops an old checkpoint before all have the new one
-        self._arrive_at(point)
-        if state is not None:
-            self._prune(point)
+        if self._interim == point:
+            self._interim = None
+        self.drop_interim(trainer)
+        self._latest = point
+        return point
 
-    def _prune(self, newest: Point) -> None:
+    def save_checkpoint(self, trainer: GradientDescentTrainer) -> None:
+        point = self._write(trainer)
+        self._arrive_at(point)
+        if trainer._primary:
+            self._prune(point, least=0)
+
+    def save_to_keep(self, trainer: GradientDescentTrainer) -> None:
+        """Out of turn. It stays until the next one, whatever `keep_most_recent_by_count` is."""
+        point = self._write(trainer)
+        if trainer._primary:
+            self._prune(point, least=1)
+
+    def save_interim(self, trainer: GradientDescentTrainer) -> None:
+        """Out of turn, and without taking the place of a checkpoint that was asked for."""
+        self._interim = self._write(trainer)
+
+    def drop_interim(self, trainer: GradientDescentTrainer) -> None:
+        if self._interim is not None and trainer._primary:
+            self._remove(self._interim)
+        if self._interim == self._latest:
+            self._latest = None
+        self._interim = None
+
+    def _remove(self, point: Point) -> None:
+        for path in self._paths(point):
+            Path(path).unlink(missing_ok=True)
+
+    def _prune(self, newest: Point, least: int) -> None:
         count, age = self._keep_most_recent_by_count, self._keep_most_recent_by_age
         if count is None and age is None:
             return
         # Later points are left from before a fallback, and must not crowd out the good ones.
         points = sorted((p for p in self._find_all_checkpoints() if p <= newest), reverse=True)
-        for point in points[count or 0 :]:
+        for point in points[max(least, count or 0) :]:
             if age is None or time.time() - os.path.getmtime(self._paths(point)[0]) > age:
-                for path in self._paths(point):
-                    Path(path).unlink(missing_ok=True)
+                self._remove(point)
 
     def find_latest_checkpoint(self) -> Optional[tuple[str, str]]:
         if self._latest is None:

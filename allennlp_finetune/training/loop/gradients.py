@@ -1,6 +1,6 @@
 """What happens to the gradients between the last backward pass and the optimizer's step."""
 
-from typing import Any, Optional
+from typing import Iterable, Optional
 
 import torch
 from torch import Tensor
@@ -35,21 +35,17 @@ def scale(values: list[Tensor], factor: float) -> None:
         torch._foreach_mul_(values, factor)
 
 
-def add_penalty(model: Any) -> Optional[float]:
+def add_penalty(model: torch.nn.Module, penalty: Tensor) -> None:
     """Add the regulariser's gradient once, outside DDP and the batches' weights."""
-    penalty = model.get_regularization_penalty()
-    if penalty is None:
-        return None
     if penalty.requires_grad:
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(penalty, trainable, allow_unused=True)
         for parameter, gradient in zip(trainable, gradients):
             if gradient is not None:
                 parameter.grad = gradient + (0 if parameter.grad is None else parameter.grad)
-    return float(penalty.detach())
 
 
-def fuse_adam(optimizer: Any) -> bool:
+def fuse_adam(optimizer: torch.optim.Optimizer) -> bool:
     """Switch torch's Adam and AdamW to their one-pass kernel. True if `optimizer` is now one."""
     fused = []
     for inner in inner_optimizers(optimizer):
@@ -70,7 +66,7 @@ def fuse_adam(optimizer: Any) -> bool:
     return fused == [optimizer]
 
 
-def first_non_finite(named: Any) -> Optional[str]:
+def first_non_finite(named: Iterable[tuple[str, Optional[Tensor]]]) -> Optional[str]:
     for name, tensor in named:
         if tensor is not None and tensor.is_floating_point():
             values = tensor.coalesce()._values() if tensor.is_sparse else tensor.detach()

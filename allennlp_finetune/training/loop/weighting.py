@@ -1,28 +1,30 @@
 """How much each batch counts, in a step's gradient and in an epoch's loss."""
 
 from dataclasses import dataclass
-from typing import Any, Mapping, Optional
+from typing import Mapping, Optional
 
 import torch
+from allennlp.data import TensorDict
 
 from allennlp_finetune.training.parallel import workers
 
 
-def _instance_count(batch: Any) -> Optional[int]:
+def _instance_count(batch: object) -> Optional[int]:
     if isinstance(batch, Mapping):
         return next(filter(None, map(_instance_count, batch.values())), None)
-    is_sized = isinstance(batch, (list, tuple)) or (torch.is_tensor(batch) and batch.dim() > 0)
-    return len(batch) if is_sized else None
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.dim() > 0 else None
+    return len(batch) if isinstance(batch, (list, tuple)) else None
 
 
-def batch_weight(batch: Mapping[str, Any], outputs: Mapping[str, Any]) -> float:
+def batch_weight(batch: TensorDict, outputs: Mapping[str, torch.Tensor]) -> float:
     """What the batch's loss is a mean over: the model's `num_tokens`, or else its instances."""
     if "num_tokens" in outputs:
         return float(outputs["num_tokens"])
     return float(_instance_count(batch) or 1)
 
 
-def input_tokens(batch: Any) -> int:
+def input_tokens(batch: object) -> int:
     """The tokens in a batch, less padding, by the masks that AllenNLP's text fields have."""
     if not isinstance(batch, Mapping):
         return 0
@@ -65,22 +67,24 @@ class StepWeights:
     the first. That keeps it in the range that fp16 needs, and `finish` corrects the guess.
     """
 
-    def __init__(self) -> None:
-        self._own = Totals()
+    def __init__(self, batch_count: int) -> None:
+        self._batch_count = batch_count
+        self._losses: list[tuple[torch.Tensor, float]] = []
         self._guess: Optional[float] = None
 
-    def add(self, loss: float, weight: float, tokens: float, turns_in_step: int) -> float:
+    def add(self, loss: torch.Tensor, weight: float) -> float:
         """Count a batch, and return the factor for its gradient."""
         if self._guess is None:
             first = workers.total([weight])[0] / workers.worker_count()
-            self._guess = max(1.0, first * turns_in_step)
-        self._own.add(Totals(loss * weight, weight, tokens))
+            self._guess = max(1.0, first * self._batch_count)
+        # Read later, since reading it now would keep a GPU waiting before the backward pass.
+        self._losses.append((loss.detach(), weight))
         return weight / self._guess
 
-    def finish(self) -> tuple[Totals, float]:
+    def finish(self, tokens: float) -> tuple[Totals, float]:
         """The totals of all workers, and the factor that makes DDP's average the true mean."""
-        own = self._own
-        loss, weight, tokens = workers.total([own.weighted_loss, own.weight, own.tokens])
-        totals = Totals(loss, weight, tokens, steps=1)
+        loss = sum(loss.item() * weight for loss, weight in self._losses)
+        weight = sum(weight for _, weight in self._losses)
+        loss, weight, tokens = workers.total([loss, weight, tokens])
         guess = (self._guess or 1.0) * workers.worker_count()
-        return totals, guess / totals.weight if totals.weight else 1.0
+        return Totals(loss, weight, tokens, steps=1), guess / weight if weight else 1.0

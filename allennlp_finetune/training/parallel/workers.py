@@ -1,13 +1,14 @@
 """What the workers of a distributed run do together. Each function works in one process too."""
 
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence, TypeVar
+from typing import Iterator, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
 from allennlp.common.util import is_distributed
 from allennlp.nn.util import distributed_device
-from torch.nn.parallel import DistributedDataParallel
+
+from allennlp_compat.patch import replaced
 
 _Value = TypeVar("_Value")
 
@@ -39,33 +40,20 @@ def gather(value: _Value) -> list[_Value]:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Hide the process group, so that metrics and readers act as they do in one process."""
-    is_initialized, dist.is_initialized = dist.is_initialized, lambda: False
-    try:
-        yield
-    finally:
-        dist.is_initialized = is_initialized
+def outside_process_group() -> Iterator[None]:
+    """Hide the process group, so that metrics and transformers act as they do in one process.
 
-
-def follow_trainable_set(trainer: Any) -> None:
-    """Make DDP average the weights that are trainable now.
-
-    DDP fixes that set when it wraps the model. Freezing later crashes it, and thawing later lets
-    the workers drift apart in silence. Restoring its own state makes it build a new reducer.
+    AllenNLP's metrics sum over the workers inside every call. That counts a batch which all
+    workers run once for each, and hangs a test that the primary runs by itself. They have no
+    switch for it: each module imports `is_distributed` by name, and that asks torch. So this
+    replaces torch's answer, for the length of the block.
     """
-    ddp = trainer._pytorch_model
-    if isinstance(ddp, DistributedDataParallel):
-        # BERT's pooler, for one, gets no gradient under the stock embedder.
-        ddp.find_unused_parameters = True
-        ddp.__setstate__(ddp.__getstate__())
+    with replaced(dist, "is_initialized", lambda: False):
+        yield
 
 
-def agree_on_schedule(scheduler: Any) -> None:
-    """The host sizes a schedule by each worker's own shard, so uneven ones get different rates."""
-    for name in ("total_steps", "num_steps_per_epoch"):
-        if is_distributed() and getattr(scheduler, name, None) is not None:
-            setattr(scheduler, name, min(gather(getattr(scheduler, name))))
+#: The name that the first release gave it.
+alone = outside_process_group
 
 
 def wait_for_all() -> None:

@@ -1,0 +1,68 @@
+"""Whether a run uses the plugin, and how, from its config or from its trainer."""
+
+import json
+import os
+import tarfile
+from pathlib import Path
+from typing import Union
+
+from allennlp.common import Registrable
+from allennlp.common.checks import ConfigurationError
+from allennlp.common.file_utils import cached_path
+from allennlp.common.params import parse_overrides, with_overrides
+from allennlp.common.util import JsonDict
+from allennlp.models import Model
+from allennlp.training import GradientDescentTrainer, Trainer
+
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.training.attachment import AttachedCallback
+from allennlp_finetune.training.optimizer import group_plans
+from allennlp_finetune.training.scheduler import CosineAnnealing
+from allennlp_finetune.training.trainer import FinetuneTrainer
+
+
+def uses_plugin(trainer: Trainer) -> bool:
+    if not isinstance(trainer, GradientDescentTrainer):
+        return False
+    pieces = [trainer, trainer.model, trainer._learning_rate_scheduler, *trainer._callbacks]
+    ours = (FinetuneTrainer, TransformerLanguageModel, CosineAnnealing, AttachedCallback)
+    return bool(group_plans(trainer.optimizer)) or any(isinstance(one, ours) for one in pieces)
+
+
+def _builds(keys: object, base: type[Registrable], wanted: type) -> bool:
+    name = keys.get("type") if isinstance(keys, dict) else keys
+    try:
+        return isinstance(name, str) and issubclass(base.resolve_class_name(name)[0], wanted)
+    except ConfigurationError:
+        return False  # AllenNLP says so when it builds the component
+
+
+def is_finetune(trainer_keys: object) -> bool:
+    return _builds(trainer_keys, Trainer, FinetuneTrainer)
+
+
+def is_ours(config: JsonDict) -> bool:
+    is_our_model = _builds(config.get("model"), Model, TransformerLanguageModel)
+    return is_our_model or is_finetune(config.get("trainer"))
+
+
+def is_brief(config: JsonDict) -> bool:
+    trainer = config.get("trainer")
+    is_full = isinstance(trainer, dict) and trainer.get("console") == "full"
+    return not (is_full or os.environ.get("ALLENNLP_DEBUG"))
+
+
+def archived(archive_file: Union[str, os.PathLike], overrides: Union[str, JsonDict]) -> JsonDict:
+    """An archive's config, without unpacking its weights. Empty if it cannot be read."""
+    try:
+        path = Path(cached_path(archive_file))
+        if path.is_dir():
+            text = (path / "config.json").read_bytes()
+        else:
+            with tarfile.open(path, "r:gz") as archive:
+                file = archive.extractfile(next(m for m in archive if m.name == "config.json"))
+                text = b"" if file is None else file.read()
+        changes = overrides if isinstance(overrides, dict) else parse_overrides(overrides)
+        return with_overrides(json.loads(text), changes)
+    except Exception:
+        return {}  # AllenNLP gives the error, when it opens the archive itself

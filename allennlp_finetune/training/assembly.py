@@ -1,0 +1,27 @@
+"""Checks and connects the components, once the trainer has them all. --dry-run gets this far."""
+
+from allennlp.training import GradientDescentTrainer
+
+from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.training.attachment import AttachedCallback
+from allennlp_finetune.training.checks import check_run
+from allennlp_finetune.training.loaders import pin_data, shuffle_whole_corpus
+from allennlp_finetune.training.loop.schedules import agree_on_schedule
+from allennlp_finetune.training.metric_check import check_validation_metric
+from allennlp_finetune.training.parallel import follow_trainable_set
+from allennlp_finetune.training.scheduler import CosineAnnealing
+
+
+def assemble(trainer: GradientDescentTrainer) -> None:
+    pin_data(trainer.data_loader, trainer._validation_data_loader)
+    shuffle_whole_corpus(trainer.data_loader)
+    check_run(trainer)
+    check_validation_metric(trainer)
+    template = getattr(getattr(trainer.data_loader, "reader", None), "chat_template", None)
+    if template is not None and isinstance(trainer.model, TransformerLanguageModel):
+        trainer.model.tokenizer.chat_template = template  # exports must carry what was learned
+    for component in (trainer._learning_rate_scheduler, *trainer._callbacks):
+        if isinstance(component, (CosineAnnealing, AttachedCallback)):
+            component.attach(trainer)
+    follow_trainable_set(trainer)
+    agree_on_schedule(trainer._learning_rate_scheduler)

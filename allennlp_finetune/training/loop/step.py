@@ -1,0 +1,179 @@
+"""One training step: accumulate the gradient, update the weights, tell the callbacks."""
+
+import math
+import time
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, ContextManager, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from allennlp_finetune.training.loop import gradients
+from allennlp_finetune.training.loop.batches import MicroBatch, Step
+from allennlp_finetune.training.loop.divergence import diverged
+from allennlp_finetune.training.loop.schedules import highest_rate
+from allennlp_finetune.training.loop.seeding import derive_seed, seed_everything
+from allennlp_finetune.training.loop.weighting import (
+    StepWeights,
+    Totals,
+    batch_weight,
+    input_tokens,
+)
+from allennlp_finetune.training.parallel import workers
+from allennlp_finetune.training.unfreeze import current_stage
+
+if TYPE_CHECKING:
+    from allennlp_finetune.training.trainer import FinetuneTrainer
+
+Outputs = dict[str, Tensor]
+
+
+class Accumulated(NamedTuple):
+    outputs: list[Outputs]
+    totals: Totals
+    #: The gradients times this are the mean over all of the step's targets.
+    factor: float
+
+
+def forward(trainer: "FinetuneTrainer", batch: MicroBatch, for_training: bool) -> Outputs:
+    scope = workers.outside_process_group() if batch.is_shared else nullcontext()
+    with scope, trainer._autocast():
+        return trainer.batch_outputs(batch.tensors, for_training=for_training)
+
+
+def _seed(trainer: "FinetuneTrainer", batch: MicroBatch) -> None:
+    seed, number = trainer.progress.seed, trainer._total_batches_completed + 1
+    worker = None if batch.is_shared else workers.rank()
+    seed_everything(seed, number, batch.position, batch.number, worker)
+    if hasattr(trainer.model, "mask_seed"):
+        trainer.model.mask_seed = derive_seed(seed, number)
+
+
+def _forward_and_backward(
+    trainer: "FinetuneTrainer", batch: MicroBatch, weights: StepWeights
+) -> Outputs:
+    _seed(trainer, batch)
+    outputs = forward(trainer, batch, for_training=True)
+    if outputs.get("loss") is None:
+        raise RuntimeError("The model's output has no 'loss', so it cannot train.")
+    factor = weights.add(outputs["loss"], batch_weight(batch.tensors, outputs) * batch.share)
+    # A hook applies the factor, so that it also holds where a callback runs the backward pass.
+    outputs["loss"] = outputs["loss"].float().clone()
+    outputs["loss"].register_hook(lambda gradient: gradient * factor)
+
+    backward_called = False
+    for callback in trainer._callbacks:
+        backward_called |= bool(callback.on_backward(trainer, outputs, backward_called))
+    if not backward_called:
+        trainer.backward(outputs["loss"])
+
+    if not trainer._speedups:
+        return outputs
+    # Kept through the next forward pass, the graph's many small nodes would leave the freed
+    # activations' memory in pieces too small to use again.
+    return {key: v.detach() if torch.is_tensor(v) else v for key, v in outputs.items()}
+
+
+def accumulate(trainer: "FinetuneTrainer", step: Step) -> Accumulated:
+    trainer.optimizer.zero_grad()
+    last = step.batches[-1]
+    weights, outputs = StepWeights(last.position + 1), []
+    for batch in step.batches:
+        scope: ContextManager[None] = (
+            nullcontext() if batch is last else trainer._parallel.no_sync()
+        )
+        with scope:
+            outputs.append(_forward_and_backward(trainer, batch, weights))
+    tokens = sum(input_tokens(batch.tensors) * batch.share for batch in step.batches)
+    totals, factor = weights.finish(tokens)
+    if not math.isfinite(totals.weighted_loss):
+        raise diverged(trainer, "The loss", trainer._total_batches_completed + 1)
+    return Accumulated(outputs, totals, factor)
+
+
+def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[float]:
+    """Normalise, clip, set the rates and step. Returns the gradient's norm, if it is asked for."""
+    number, scaler = trainer._total_batches_completed + 1, trainer._scaler
+    penalty = trainer.model.get_regularization_penalty()
+    if penalty is None and trainer._folds_gradient_factor:
+        trainer._gradient_factor = accumulated.factor
+    else:
+        gradients.scale(gradients.gradient_values(trainer.model), accumulated.factor)
+    if penalty is not None:
+        gradients.add_penalty(trainer.model, penalty if scaler is None else scaler.scale(penalty))
+        accumulated.totals.penalty = penalty.item()
+    trainer.progress.has_penalty = penalty is not None
+
+    norm = trainer.rescale_gradients()
+    trainer.clip_gradient()
+    for scheduler in (trainer._learning_rate_scheduler, trainer._momentum_scheduler):
+        if scheduler is not None:
+            scheduler.step_batch(number)
+    if scaler is None:
+        trainer.optimizer.step()
+    else:
+        scaler.step(trainer.optimizer)
+        scaler.update()
+    if trainer._moving_average is not None:
+        trainer._moving_average.apply(number)
+
+    trainer._batches_in_epoch_completed += 1
+    trainer._total_batches_completed += 1
+    return norm
+
+
+def rescale(trainer: "FinetuneTrainer") -> Optional[float]:
+    """Check the gradients, and apply the step's factor and `grad_norm` in one pass over them."""
+    factor, trainer._gradient_factor = trainer._gradient_factor, 1.0
+    scaler, limit = trainer._scaler, trainer._grad_norm
+    if scaler is not None:
+        scaler.unscale_(trainer.optimizer)
+    values = gradients.gradient_values(trainer.model)
+    norm = trainer._parallel.gradient_norm(values) * factor
+    if not math.isfinite(norm):
+        named = ((name, weight.grad) for name, weight in trainer.model.named_parameters())
+        culprit = gradients.first_non_finite(named)
+        # A scaler finds its scale by overflowing now and then, and skips those steps.
+        if culprit and scaler is not None and scaler.get_scale() > 1:
+            return None
+        what = f"The gradient of {culprit}" if culprit else "The gradient's norm"
+        raise diverged(trainer, what, trainer._total_batches_completed + 1)
+    if not isinstance(limit, bool):
+        factor *= min(1.0, limit / (norm + 1e-6))
+    can_fuse = trainer._is_adam_fused and scaler is None and trainer._grad_clipping is None
+    if can_fuse and trainer._folds_gradient_factor and factor:
+        # The kernel divides by this as it reads each gradient, which saves even that pass.
+        divisor = torch.tensor(1 / factor, device=trainer.cuda_device)
+        trainer.optimizer.grad_scale = None if factor == 1 else divisor
+    else:
+        gradients.scale(values, factor)
+    return None if limit is False else norm
+
+
+def notify(
+    trainer: "FinetuneTrainer", step: Step, accumulated: Accumulated, norm: Optional[float]
+) -> None:
+    progress, totals = trainer.progress, accumulated.totals
+    totals.seconds = time.perf_counter() - step.started_at
+    progress.add_step(totals, highest_rate(trainer.optimizer), current_stage(trainer))
+    metrics = {**trainer.model.get_metrics(reset=False), **progress.describe(totals)}
+    metrics["batch_loss"] = totals.loss
+    if progress.has_penalty:
+        metrics["batch_reg_loss"] = totals.penalty
+    trainer._progress_bar.show_step(trainer._total_batches_completed, metrics)
+    for callback in trainer._callbacks:
+        # The others still hear of the step, so that the checkpoint saved on the way out is whole.
+        with trainer._stops.deferring_errors():
+            callback.on_batch(
+                trainer,
+                [batch.tensors for batch in step.batches],
+                accumulated.outputs,
+                metrics,
+                trainer._epochs_completed,
+                trainer._batches_in_epoch_completed,
+                is_training=True,
+                is_primary=trainer._primary,
+                batch_grad_norm=norm,
+            )
+    # A zeroed gradient would let momentum move a weight that a recovered run leaves alone.
+    trainer.model.zero_grad(set_to_none=True)

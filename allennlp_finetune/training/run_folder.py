@@ -1,0 +1,174 @@
+"""A run's folder: one run at a time, and what may change when a run goes on from it."""
+
+import filecmp
+import logging
+import os
+import tempfile
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Callable, Iterator, Optional, Union
+
+from allennlp.common import Params
+from allennlp.common.checks import ConfigurationError
+from allennlp.data import Vocabulary
+from allennlp.models import Model
+from allennlp.nn.util import read_state_dict
+from allennlp.training import Checkpointer
+from filelock import FileLock, Timeout
+
+from allennlp_finetune.training.loop.checkpointer import Point
+
+logger = logging.getLogger(__name__)
+
+Folder = Union[str, os.PathLike]
+
+#: Keys of the trainer that --recover accepts with other values than the run began with.
+ADJUSTABLE_KEYS = (
+    "num_epochs",
+    "max_steps",
+    "patience",
+    "console",
+    "learning_rate_scheduler.t_max",
+)
+# (process, thread, lock file). The command takes the lock, and then its trainer asks for it too.
+_held: set[tuple[int, int, Path]] = set()
+
+
+def _lock_file(folder: Folder, node_rank: int) -> Path:
+    return Path(folder, f".node{node_rank}.lock").resolve()
+
+
+@contextmanager
+def locked(folder: Folder, node_rank: int = 0) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    path = _lock_file(folder, node_rank)
+    holder = (os.getpid(), threading.get_ident(), path)
+    if holder in _held:
+        yield
+        return
+    lock = FileLock(str(path))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ConfigurationError(
+            f"Another run is using the folder {folder}. Wait for it or stop it, or choose another "
+            "folder."
+        ) from None
+    _held.add(holder)
+    try:
+        yield
+    finally:
+        _held.discard(holder)
+        lock.release()
+
+
+def latest_checkpoint(folder: Folder) -> Optional[Point]:
+    names = (path.name for path in Path(folder).glob("model_state_e*.th"))
+    return max(filter(None, map(Checkpointer._parse_model_state_path, names)), default=None)
+
+
+def _stored_config(params: Params, folder: Folder) -> Params:
+    """The config that the run began with. `params` may differ from it in the adjustable keys."""
+    stored = Params.from_file(Path(folder, "config.json"))
+    new, old = params.as_flat_dict(), stored.as_flat_dict()
+    adjustable = {f"trainer.{key}" for key in ADJUSTABLE_KEYS}
+    changes = [
+        f"'{key}' is {new.get(key, 'unset')} and was {old.get(key, 'unset')}"
+        for key in sorted((new.keys() | old.keys()) - adjustable)
+        if new.get(key, ...) != old.get(key, ...)
+    ]
+    if changes:
+        point = latest_checkpoint(folder)
+        raise ConfigurationError(
+            f"The config does not match the one in {folder}: {'; '.join(changes)}. With --recover, "
+            f"only the trainer's {', '.join(ADJUSTABLE_KEYS)} may change. "
+            + ("" if point is None else how_to_start_anew(Path(folder), point))
+        )
+    return stored
+
+
+def folder_creator(locks: ExitStack, node_rank: int, is_adjustable: bool) -> Callable[..., None]:
+    """Wraps `create_serialization_dir`. The folder stays locked until `locks` is closed."""
+
+    def create(
+        original: Callable[..., None], params: Params, folder: Folder, recover: bool, force: bool
+    ) -> None:
+        # Before --force can delete it. No file is made yet, since the folder may be no run's.
+        if _lock_file(folder, node_rank).exists():
+            with locked(folder, node_rank):
+                pass
+        if recover and is_adjustable and Path(folder, "config.json").is_file():
+            params = _stored_config(params, folder)
+        original(params, folder, recover, force)
+        locks.enter_context(locked(folder, node_rank))
+        if recover and latest_checkpoint(folder) is None:
+            logger.warning(f"{folder} has no checkpoint, so the run starts from its first step.")
+
+    return create
+
+
+def how_to_start_anew(folder: Path, point: Point) -> str:
+    weights = folder / "model_state_e{}_b{}.th".format(*point)
+    return (
+        "To start anew from these weights, train into another folder with "
+        f"initial_weights: '{weights}' in the trainer."
+    )
+
+
+def data_changed(what: str, folder: Path, point: Point) -> ConfigurationError:
+    return ConfigurationError(
+        f"{what} has changed since the checkpoint in {folder} was written, so the run cannot go "
+        f"on from there. Put the old data back to recover it. {how_to_start_anew(folder, point)}"
+    )
+
+
+def differing_namespaces(old: Path, new: Path) -> list[str]:
+    """Between two saved vocabularies, which give a token or a label its row in the weights."""
+    files = [file for file in old.glob("*.txt") if file.stem != "non_padded_namespaces"]
+    return sorted(
+        file.stem
+        for file in files
+        if (new / file.name).is_file() and not filecmp.cmp(file, new / file.name, shallow=False)
+    )
+
+
+def vocabulary_saver(folder: Folder) -> Callable[..., None]:
+    """Wraps `save_to_files`. A run's vocabulary belongs to its checkpoints, once it has any."""
+    stored, point = Path(folder, "vocabulary"), latest_checkpoint(folder)
+
+    def save(original: Callable[..., None], vocabulary: Vocabulary, directory: str) -> None:
+        is_whole = (stored / "non_padded_namespaces.txt").is_file()
+        if point is None or Path(directory) != stored or not is_whole:
+            return original(vocabulary, directory)
+        with tempfile.TemporaryDirectory() as fresh:
+            original(vocabulary, fresh)
+            differing = differing_namespaces(stored, Path(fresh))
+        if differing:
+            what = f"The data, and with it the vocabulary of {' and '.join(differing)},"
+            raise data_changed(what, Path(folder), point)
+
+    return save
+
+
+def load_weights(model: Model, weights_file: str, folder: Folder) -> None:
+    """For the trainer's `initial_weights`."""
+    path = Path(weights_file).expanduser()
+    problem = f"'initial_weights' is {weights_file!r}"
+    advice = "Name a best.th or a model_state file of a run with the same 'model'."
+    if not path.is_file():
+        raise ConfigurationError(f"{problem}, which is no file. {advice}")
+    differing = differing_namespaces(path.with_name("vocabulary"), Path(folder, "vocabulary"))
+    if differing:
+        raise ConfigurationError(
+            f"{problem}, but that run numbers its {' and '.join(differing)} in another way than "
+            f"this data does. Set vocabulary: {{type: 'from_files', "
+            f"directory: '{path.with_name('vocabulary')}'}}."
+        )
+    try:
+        model.load_state_dict(read_state_dict(path))
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ConfigurationError(
+            f"{problem}, which does not fit the model. {advice} ({cause})"
+        ) from error

@@ -1,0 +1,128 @@
+"""What a person sees, through the real command."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from allennlp_finetune import host
+from tests import runs
+from tests.training.test_distributed import ENVIRONMENT, TWO_WORKERS
+
+BAR = re.compile(r"step \d+/\d+ .* left")
+
+
+def lines_of(result):
+    return (result.stdout + result.stderr).splitlines()
+
+
+def test_a_run_prints_what_a_person_needs_and_logs_the_rest():
+    changes = {
+        "trainer.validate_first": True,
+        "trainer.validate_every_steps": 3,
+        "trainer.optimizer.base.lr": 2e-5,
+        "trainer.callbacks": [{"type": "gradual_unfreeze"}, {"type": "export_transformer"}],
+        "test_data_path": runs.write_lines("\x1b[2Jtest.txt", ["the cat"]),
+        "evaluate_on_test": True,
+    }
+    result = runs.train_by_command(runs.lm_config(changes), "run")
+    expected = [
+        "train.txt: 16 text documents",
+        "valid.txt: 7 text documents",
+        "test.txt: 1 text documents",
+        "Warning: The run ends",
+        "Training .* weights .* at a rate of 2e-05",
+        "8 steps in 2 epochs",
+        "Stage 0 of 2",
+        "Before training: perplexity",
+        "Step 3 .*perplexity",
+        "Stage 1 of 2",
+        "Step 6 .*perplexity",
+        "Step 8 .*perplexity",
+        "The best weights are those of step 8: perplexity .* before training",
+        "exported to run/transformer",
+        "On the test data: perplexity",
+        "run/metrics.json",
+        "run/model.tar.gz",
+    ]
+    lines = result.stdout.splitlines()
+    assert len(lines) == len(expected) and "\x1b" not in result.stdout, result.stdout
+    assert [line for line, text in zip(lines, expected) if not re.search(text, line)] == []
+    assert all(BAR.match(line) and len(line) <= 80 for line in result.stderr.splitlines())
+    assert "step 8/8" in result.stderr
+    log = Path("run/out.log").read_text()
+    assert "trainer.optimizer.type = transformer" in log and "Step 6 " in log
+
+    Path("ask.jsonl").write_text('{"text": "the cat"}\n{"txt": "a dog"}\n')
+    result = runs.command("predict", "run/model.tar.gz", "ask.jsonl", *runs.PLUGIN, check=False)
+    assert [line.split()[0] for line in result.stdout.splitlines() if line] == [
+        "input",
+        "prediction:",
+    ]
+    assert result.stderr.startswith("Error: An input needs") and len(lines_of(result)) == 4
+    result = runs.command("evaluate", "run/model.tar.gz", "valid.txt", *runs.PLUGIN)
+    assert len(lines_of(result)) < 12
+    printed = json.loads(result.stderr.partition("Metrics: ")[2])
+    assert printed["nll"] == pytest.approx(runs.metrics("run")["best_validation_nll"], rel=1e-5)
+
+
+def test_in_a_terminal_the_bar_fits_and_no_line_runs_into_it():
+    config = runs.lm_config({"trainer.num_epochs": 30, "trainer.optimizer.base.lr": 2e-5})
+    screen, terminal = os.openpty()
+    arguments = [runs.ALLENNLP, *runs.train_arguments(config, "run")]
+    output = b""
+    with (
+        subprocess.Popen(arguments, stdout=terminal, stderr=terminal),
+        open(screen, "rb", 0) as file,
+    ):
+        os.close(terminal)
+        with pytest.raises(OSError):  # a terminal's end of file
+            while True:
+                output += file.read(4096)
+    pieces = re.split(r"[\r\n]+", output.decode())
+    bars = [piece for piece in pieces if BAR.match(piece)]
+    assert max(map(len, bars)) < 80 and any("lr 2.0e-05" in bar for bar in bars)
+    assert sum(piece.startswith("Step ") for piece in pieces) == 30
+
+
+def test_the_full_console_has_all_that_allennlp_logs():
+    result = runs.train_by_command(runs.lm_config({"trainer.console": "full"}), "run")
+    assert "trainer.optimizer.type = transformer" in result.stdout
+    assert len(result.stdout.splitlines()) > 150
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"train_data_path": "tran.txt"}, "Error: tran.txt: there is no such file"),
+        ({"data_loader.batch_size": 0}, "ValueError: batch_size must be at least 1"),
+        ({**TWO_WORKERS, "trainer.presicion": "bf16"}, "Error: Unknown key 'trainer.presicion'"),
+    ],
+    ids=["data", "a stock component", "in a worker"],
+)
+def test_an_error_is_its_message_and_the_log_has_the_traceback(changes, message):
+    result = runs.train_by_command(runs.lm_config(changes), "run", check=False, env=ENVIRONMENT)
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    assert message in result.stderr.splitlines()[-2] and len(lines_of(result)) < 6
+    assert "run/out.log" in result.stderr and "Traceback" in Path("run/out.log").read_text()
+
+
+def test_a_config_that_does_not_parse():
+    Path("bad.jsonnet").write_text("{model: }")
+    result = runs.command("train", "bad.jsonnet", "-s", "run", *runs.PLUGIN, check=False)
+    assert "bad.jsonnet:1:9" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_every_wrap_is_listed_by_the_command_and_on_the_architecture_page():
+    listing = subprocess.run(
+        [sys.executable, "-m", "allennlp_compat"], capture_output=True, text=True
+    )
+    assert [w.target for w in host.WRAPS if f"{w.target}: {w.reason}" not in listing.stdout] == []
+    page = (runs.ROOT / "docs/architecture.md").read_text()
+    assert [wrap.target for wrap in host.WRAPS if f"`{wrap.target}`" not in page] == []
+    sources = (runs.ROOT / "allennlp_finetune").rglob("*.py")
+    assert [path.name for path in sources if "around(" in path.read_text()] == ["host.py"]
