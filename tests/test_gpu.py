@@ -61,6 +61,7 @@ def test_half_precision_follows_fp32_closely_but_not_exactly(kind, precision):
 @pytest.mark.parametrize("kind", ["gpt2", "bert", "classifier"])
 def test_recovery_is_the_unbroken_run(kind, precision):
     changes = {"trainer.checkpointer.keep_most_recent_by_count": None}
+    changes["trainer.validate_every_steps"] = 3
     config = config_of(
         kind, eventful({**GPU, **changes, "trainer.precision": precision}), dropout=0.1
     )

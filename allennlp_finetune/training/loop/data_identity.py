@@ -63,6 +63,7 @@ class DataIdentity:
         if self._digest() != self.fingerprint["files"]:
             raise ConfigurationError(
                 f"The data in {self._path} has changed since this run began, and its lazy loader "
-                "would switch to the new data. Put the old data back, and go on with --recover."
+                "reads the files as they are, so the latest steps may have seen the new data. To "
+                "go on, put the old data back and use --recover."
             )
         self._stamps = self._stamp()
