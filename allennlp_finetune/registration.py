@@ -74,7 +74,7 @@ def check_keys(params: Params, component: type, constructor: Any, supplied: Iter
                 f"The keys are: {', '.join(keys)}."
             )
         if value is None and signature[key].annotation in _KINDS:
-            # The host would pass None on, in place of the default.
+            # AllenNLP would pass None on, in place of the default.
             require(signature[key].default is None, params.history + key, None, "set or left out")
         kind = _KINDS.get(remove_optional(signature[key].annotation))
         if kind is not None and value is not None:

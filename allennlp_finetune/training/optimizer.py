@@ -41,14 +41,14 @@ def group_plans(optimizer: torch.optim.Optimizer) -> list[GroupPlan]:
 
 
 @contextmanager
-def _host_group_log_muted() -> Iterator[None]:
-    # The host lists every parameter name of every group; the log gets a line a group instead.
-    host_logger = logging.getLogger("allennlp.training.optimizers")
-    was_disabled, host_logger.disabled = host_logger.disabled, True
+def _group_log_muted() -> Iterator[None]:
+    # AllenNLP lists every parameter name of every group; the log gets a line a group instead.
+    stock_logger = logging.getLogger("allennlp.training.optimizers")
+    was_disabled, stock_logger.disabled = stock_logger.disabled, True
     try:
         yield
     finally:
-        host_logger.disabled = was_disabled
+        stock_logger.disabled = was_disabled
 
 
 def _base_class(base_params: Params) -> Any:
@@ -106,7 +106,7 @@ class TransformerOptimizer(CheckedKeys, Optimizer):
         elif isinstance(regex_groups, list):
             regex_groups = parameter_groups
         base = Lazy(base._constructor, base_params, dict(base._constructor_extras))
-        with _host_group_log_muted():
+        with _group_log_muted():
             stand_in = [("weight", torch.nn.Parameter(torch.zeros(1)))]
             defaults = base.construct(model_parameters=stand_in, parameter_groups=None).defaults
 
@@ -144,11 +144,11 @@ class TransformerOptimizer(CheckedKeys, Optimizer):
             ([f"^({'|'.join(map(re.escape, group.parameters))})$"], dict(group.options))
             for group in plan.groups
         ]
-        with _host_group_log_muted():
+        with _group_log_muted():
             optimizer = base.construct(
                 model_parameters=list(parameters.items()), parameter_groups=exact_groups
             )
-        # The host appends a group for unmatched parameters; empty, it would only mislead.
+        # AllenNLP appends a group for unmatched parameters; empty, it would only mislead.
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         if len(optimizer.param_groups) != len(plan.groups):
             raise ConfigurationError(
