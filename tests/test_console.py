@@ -11,9 +11,16 @@ import pytest
 
 from allennlp_finetune import host
 from tests import runs
-from tests.training.test_distributed import ENVIRONMENT, TWO_WORKERS
+from tests.training.test_distributed import TWO_WORKERS
 
 BAR = re.compile(r"step \d+/\d+ .* left")
+
+
+@pytest.fixture(autouse=True)
+def no_warnings_on_import(monkeypatch):
+    """Google's client warns of the classic stack's Python, before any command starts."""
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore::FutureWarning")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
 def lines_of(result):
@@ -105,7 +112,7 @@ def test_the_full_console_has_all_that_allennlp_logs():
     ids=["data", "a stock component", "in a worker"],
 )
 def test_an_error_is_its_message_and_the_log_has_the_traceback(changes, message):
-    result = runs.train_by_command(runs.lm_config(changes), "run", check=False, env=ENVIRONMENT)
+    result = runs.train_by_command(runs.lm_config(changes), "run", check=False)
     assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
     assert message in result.stderr.splitlines()[-2] and len(lines_of(result)) < 6
     assert "run/out.log" in result.stderr and "Traceback" in Path("run/out.log").read_text()

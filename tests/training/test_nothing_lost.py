@@ -312,7 +312,7 @@ def test_training_on_at_a_rate_of_0_or_backwards_is_refused(steps_run):
 
 @pytest.mark.parametrize("every", [None, 1])
 def test_a_run_that_stopped_early_goes_on_only_with_more_patience(every, steps_run):
-    changes = {"trainer.num_epochs": 9, "trainer.patience": 1, "trainer.validation_metric": "+loss"}
+    changes = {"trainer.num_epochs": 9, "trainer.patience": 1, "trainer.optimizer.base.lr": 0.0}
     config = runs.lm_config({**changes, "trainer.validate_every_steps": every})
     runs.train(config)
     expected, length = runs.metrics("run"), every or 4
