@@ -118,6 +118,13 @@ def test_an_error_is_its_message_and_the_log_has_the_traceback(changes, message)
     assert "run/out.log" in result.stderr and "Traceback" in Path("run/out.log").read_text()
 
 
+def test_a_stock_readers_error_names_its_file():
+    config = runs.classifier_config({"trainer.type": "finetune"})
+    runs.write_lines("valid.jsonl", ['{"text": oops'])
+    result = runs.train_by_command(config, "run", check=False)
+    assert re.search("Error while reading .*valid.jsonl: JSONDecodeError", result.stderr)
+
+
 def test_a_config_that_does_not_parse():
     Path("bad.jsonnet").write_text("{model: }")
     result = runs.command("train", "bad.jsonnet", "-s", "run", *runs.PLUGIN, check=False)

@@ -34,10 +34,15 @@ def _message_of(error: BaseException, kinds: tuple[type[Exception], ...]) -> Opt
     is_disk_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
     if is_disk_full or isinstance(error, (ConfigurationError, FileNotFoundError, *kinds)):
         return f"Error: {error}"
-    frames = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
-    if isinstance(error, Exception) and "from_params" in frames:
-        # AllenNLP's own components refuse a key or a file with errors of any type.
-        return f"Error while building from the config: {type(error).__name__}: {error}"
+    if not isinstance(error, Exception):
+        return None
+    # AllenNLP's own components refuse a key or a file with errors of any type.
+    frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    cause = f"{type(error).__name__}: {error}"
+    if "read" in frames and "file_path" in frames["read"].f_locals:
+        return f"Error while reading {frames['read'].f_locals['file_path']}: {cause}"
+    if "from_params" in frames:
+        return f"Error while building from the config: {cause}"
     return None
 
 

@@ -18,7 +18,7 @@ LOG_ONLY = {"is_log_only": True}
 # Other libraries' warnings that say nothing is wrong. The last is a table of unused weights.
 _NOISE = re.compile(
     r"You provided a validation dataset but patience"
-    r"|vocabulary serialization directory"
+    r"|vocabulary serialization directory|Parameter local_rank for class"
     r"|worker \d+ received stop message|terminating worker|Terminating process"
     r"|(?s:(?!.*(MISSING|MISMATCH)).*LOAD REPORT)"
 )
@@ -45,6 +45,18 @@ def bar_defaults() -> dict[str, object]:
     return {"disable": bool(_pinned_bars), "delay": 2, "leave": False}
 
 
+def _shortened(message: str) -> str:
+    """transformers reports on a checkpoint's weights in a coloured table."""
+    message = _COLOR.sub("", message)
+    title, *rows = message.split("\n")
+    if "LOAD REPORT from: " not in title:
+        return message
+    names = (row.partition("|")[0].strip() for row in rows if re.search(r"\| *MIS", row))
+    return (
+        f"These weights of {title.partition(': ')[2]} start from random values: {', '.join(names)}"
+    )
+
+
 class _BriefHandler(logging.Handler):
     def __init__(self, stream: TextIO, hidden: tuple[str, ...]) -> None:
         super().__init__()
@@ -62,7 +74,7 @@ class _BriefHandler(logging.Handler):
         label = "Error: " if is_error else "Warning: " if record.levelno >= logging.WARNING else ""
         bars = [] if common_logging.FILE_FRIENDLY_LOGGING else _pinned_bars
         try:
-            text = label + _COLOR.sub("", self.format(record)).removeprefix(label)
+            text = label + _shortened(self.format(record)).removeprefix(label)
             for bar in bars:
                 bar.clear()
             print(printable_lines(text), file=sys.stderr if is_error else self._stream, flush=True)

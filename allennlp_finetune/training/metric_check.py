@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Optional
 
 import torch
+from allennlp.data import DataLoader
+from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.console import LOG_ONLY
@@ -17,11 +19,37 @@ from allennlp_finetune.training.parallel import workers
 logger = logging.getLogger(__name__)
 
 
-def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional[set[str]]:
+def _stand_in(model: Model) -> Model:
+    """A copy that shares the weights, since a model may carry state from one batch to the next."""
+    tokenizers = (getattr(module, "tokenizer", None) for module in model.modules())
+    shared = [model.vocab, *model.parameters(), *tokenizers]
+    return copy.deepcopy(model, {id(value): value for value in shared}).eval()
+
+
+def _names_in_validation(model: Model, loader: DataLoader, wanted: set[str]) -> set[str]:
     """Some metrics appear only once a batch, or a certain label, has been seen.
 
-    So this validates for as long as it takes the wanted ones to appear. None if that fails.
+    So this validates for as long as it takes the wanted ones to appear.
     """
+    names: set[str] = set()
+    # A copy, since a loader with `batches_per_epoch` remembers where it left off.
+    for number, batch in enumerate(copy.copy(loader)):
+        model(**batch)
+        names.update(model.get_metrics(reset=number == 0))  # some are computed only on a reset
+        if wanted <= names:
+            return names
+    with suppress(Exception):  # there may have been no batch since that reset
+        names.update(model.get_metrics(reset=True))
+    return names
+
+
+def _validates_as_usual(trainer: GradientDescentTrainer) -> bool:
+    methods = (trainer.batch_outputs, trainer._validation_loss)
+    return all(m.__module__.startswith(("allennlp.", "allennlp_finetune.")) for m in methods)
+
+
+def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional[set[str]]:
+    """None where they cannot be known before the first validation."""
     model, names = trainer.model, {"loss"}
     if model.get_regularization_penalty() is not None:
         names.add("reg_loss")
@@ -29,35 +57,23 @@ def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional
         names.update(model.get_metrics(reset=False))
     if wanted <= names or type(model) is TransformerLanguageModel:
         return names
+    if not _validates_as_usual(trainer):
+        return None
     try:
-        try:
-            # A copy, since a loader with `batches_per_epoch` remembers where it left off.
-            for number, batch in enumerate(copy.copy(trainer._validation_data_loader)):
-                model(**batch)
-                # Some are computed only on a reset.
-                names.update(model.get_metrics(reset=number == 0))
-                if wanted <= names:
-                    break
-        finally:
-            with suppress(Exception):
-                names.update(model.get_metrics(reset=True))
+        loader = trainer._validation_data_loader
+        return names | _names_in_validation(_stand_in(model), loader, wanted - names)
     except Exception:
-        # A trainer of the user's own may feed the model in another way.
+        # A callback may have yet to prepare the model. A real fault comes again in validation.
         logger.info("'validation_metric' could not be checked.", exc_info=True, extra=LOG_ONLY)
         return None
-    return names
 
 
 def check_validation_metric(trainer: GradientDescentTrainer) -> None:
     wanted = [name for _, name in trainer._metric_tracker.tracked_metrics]
     if trainer._validation_data_loader is None or wanted == ["loss"]:
         return
-    modes = {module: module.training for module in trainer.model.modules()}
-    trainer.model.eval()
     with torch.no_grad(), preserved_random_state(), workers.outside_process_group():
         names = _metric_names(trainer, set(wanted))
-    for module, is_training in modes.items():
-        module.training = is_training
     found = workers.gather(names)
     if None not in found:
         known = sorted({name for names in found for name in names or ()})

@@ -88,3 +88,13 @@ def say_test_result(trainer: GradientDescentTrainer, metrics: dict[str, float]) 
     if tested:
         logger.info(f"On the test data: {describe_metrics(tested, watched_metrics(trainer))}")
     logger.info(f"All metrics are in {Path(trainer._serialization_dir, 'metrics.json')}")
+
+
+def warn_if_past_the_schedule(trainer: "FinetuneTrainer") -> None:
+    planned, rate = trainer._run_length.steps, trainer.progress.position.get("learning_rate")
+    if trainer._total_batches_completed - 1 == planned and rate == 0:
+        logger.warning(
+            f"The run is past the {planned:,} steps that its schedule spans, and goes on at a rate "
+            "of 0. Its later epochs have more batches than the first. Set 'max_steps' in place "
+            "of 'num_epochs', and the schedule spans the run."
+        )

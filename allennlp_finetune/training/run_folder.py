@@ -17,6 +17,7 @@ from allennlp.nn.util import read_state_dict
 from allennlp.training import Checkpointer
 from filelock import FileLock, Timeout
 
+from allennlp_finetune.atomic import atomically
 from allennlp_finetune.training.loop.checkpointer import Point
 
 logger = logging.getLogger(__name__)
@@ -78,14 +79,33 @@ def _stored_config(params: Params, folder: Folder) -> Params:
         for key in sorted((new.keys() | old.keys()) - adjustable)
         if new.get(key, ...) != old.get(key, ...)
     ]
+    point = latest_checkpoint(folder)
     if changes:
-        point = latest_checkpoint(folder)
         raise ConfigurationError(
             f"The config does not match the one in {folder}: {'; '.join(changes)}. With --recover, "
             f"only the trainer's {', '.join(ADJUSTABLE_KEYS)} may change. "
             + ("" if point is None else how_to_start_anew(Path(folder), point))
         )
+    is_longer = any(new.get(key) != old.get(key) for key in adjustable - {"trainer.console"})
+    if is_longer and point is None and Path(folder, "metrics.json").is_file():
+        raise ConfigurationError(
+            f"The run in {folder} is over and has kept no checkpoint, so it cannot go on. "
+            + how_to_start_anew(Path(folder), None)
+        )
     return stored
+
+
+@contextmanager
+def _config_kept_if_refused(folder: Path) -> Iterator[None]:
+    """AllenNLP writes the new config at once, and the trainer may then refuse to go on with it."""
+    config = (folder / "config.json").read_bytes()
+    try:
+        yield
+    except Exception:
+        if (folder / "metrics.json").is_file():  # the run is still the finished one
+            with atomically(folder / "config.json") as partial:
+                partial.write_bytes(config)
+        raise
 
 
 def folder_creator(locks: ExitStack, node_rank: int, is_adjustable: bool) -> Callable[..., None]:
@@ -102,14 +122,16 @@ def folder_creator(locks: ExitStack, node_rank: int, is_adjustable: bool) -> Cal
             params = _stored_config(params, folder)
         original(params, folder, recover, force)
         locks.enter_context(locked(folder, node_rank))
+        if recover and is_adjustable:
+            locks.enter_context(_config_kept_if_refused(Path(folder)))
         if recover and latest_checkpoint(folder) is None:
             logger.warning(f"{folder} has no checkpoint, so the run starts from its first step.")
 
     return create
 
 
-def how_to_start_anew(folder: Path, point: Point) -> str:
-    weights = folder / "model_state_e{}_b{}.th".format(*point)
+def how_to_start_anew(folder: Path, point: Optional[Point]) -> str:
+    weights = folder / ("best.th" if point is None else "model_state_e{}_b{}.th".format(*point))
     return (
         "To start anew from these weights, train into another folder with "
         f"initial_weights: '{weights}' in the trainer."

@@ -1,5 +1,6 @@
 """The `finetune` trainer: its config, and its loop over epochs, steps and validations."""
 
+import dataclasses
 import datetime
 import inspect
 import itertools
@@ -168,6 +169,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         narration.say_what_trains(self)
 
     def train(self) -> Dict[str, Any]:
+        if self._num_epochs != (self._run_length.epochs or self._run_length.max_steps):
+            # A program may set this before it calls `train`, as it can on the stock trainer.
+            self._run_length = dataclasses.replace(self._run_length, num_epochs=self._num_epochs)
         # The workers of a distributed run share the lock of the process that started them.
         with nullcontext() if self._distributed else run_folder.locked(self._serialization_dir):
             return super().train()  # restores a checkpoint, and calls `on_start` and `on_end`
@@ -193,9 +197,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self._progress_bar.start_epoch()
         self._pytorch_model.train()
         self._validate_if_due()  # a recovered run may have died in this validation
-        for batches in itertools.islice(
-            self._epoch_steps(epoch), self._batches_in_epoch_completed, None
-        ):
+        done = self._batches_in_epoch_completed
+        for batches in itertools.islice(self._epoch_steps(epoch), done, None):
             if self._is_out_of_steps() or self._is_out_of_patience():
                 self._cut_epoch_short()
                 break
@@ -213,6 +216,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         accumulated = step.accumulate(self, batches)
         norm = step.update(self, accumulated)
         step.notify(self, batches, accumulated, norm)
+        narration.warn_if_past_the_schedule(self)
 
     def _validate_if_due(self) -> None:
         every = self._run_length.validate_every_steps
@@ -256,7 +260,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         for callback in self._callbacks:
             callback.on_epoch(self, metrics=progress.metrics, epoch=epoch, is_primary=self._primary)
 
-        if not self._is_cut_short:
+        if self._is_cut_short:
+            self._checkpoints.note_weights_may_have_changed()
+        else:
             self._epochs_completed, self._batches_in_epoch_completed = epoch + 1, 0
             progress.epoch = Totals()
             self._checkpoints.save_if_due()
@@ -274,7 +280,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
     def _has_epoch_to_run(self) -> bool:
         if self._batches_in_epoch_completed:  # recovered inside an epoch, or stopped inside it
             return not self._is_cut_short
-        return not (self._is_at_limit() or self._metric_tracker.should_stop_early())
+        is_stopped = self._epochs_completed > 0 and self._metric_tracker.should_stop_early()
+        return not (self._is_at_limit() or is_stopped)
 
     def _epoch_steps(self, epoch: int) -> Iterator[Step]:
         place = (self.progress.seed, "training", epoch)

@@ -119,6 +119,7 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
     ) -> None:
         super().on_start(trainer, is_primary, **kwargs)
+        self._length = run_length(trainer)
         self._advance()  # a run that was made longer may have a stage that is overdue
         self._open_stage()
 

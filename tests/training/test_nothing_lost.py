@@ -401,3 +401,39 @@ def test_a_checkpoint_of_another_trainer_or_a_later_format_is_refused():
     for folder in ("stock", "later"):
         with pytest.raises(ConfigurationError, match="another trainer, or by a later"):
             runs.build(runs.lm_config(), folder).trainer.train()
+
+
+def test_a_refusal_leaves_a_finished_run_as_it_was():
+    def files():
+        paths = (path for path in Path("run").rglob("*.*") if path.is_file())
+        return {path: path.read_bytes() for path in paths if path.suffix != ".lock"}
+
+    fixed = {"trainer.learning_rate_scheduler.t_max": 6, "trainer.max_steps": 6}
+    for changes, message in [
+        ({}, "a rate of 0"),
+        ({"trainer.checkpointer": None}, "kept no checkpoint.*initial_weights: 'run/best.th'"),
+    ]:
+        config = runs.lm_config({**COSINE, **fixed, **changes})
+        runs.train(config, force=True)
+        before = files()
+        with pytest.raises(ConfigurationError, match=message):
+            runs.train(runs.changed(config, {"trainer.max_steps": 8}), recover=True)
+        assert files() == before
+
+
+def test_training_on_from_before_the_best_weights_chooses_them_anew(caplog):
+    changes = {
+        "trainer.checkpointer": {"save_every_num_batches": 1, "keep_most_recent_by_count": 99}
+    }
+    config = runs.lm_config(changes)
+    runs.train(config)
+    for point in ("e2_b0", "e1_b4", "e1_b3"):
+        Path(f"run/model_state_{point}.th").unlink()
+    trainer = runs.build(runs.changed(config, {"trainer.num_epochs": 3}), "run").trainer
+    trainer._callbacks.append(Meddler("run"))
+    weight = trainer.model.transformer.lm_head.weight
+    trainer._callbacks[-1].actions = {("step", 7): lambda: weight.data.mul_(30)}  # never as good
+    metrics = trainer.train()
+    named = runs.weights("run", f"model_state_e{metrics['best_epoch'] + 1}_b0.th")
+    assert runs.largest_difference(runs.weights("run"), named) == 0
+    assert "chosen anew" in caplog.text

@@ -299,3 +299,18 @@ def test_our_components_leave_the_stock_trainers_batches_alone(changes):
         trainer._callbacks.append(Batches("."))
         trainer.train()
     assert seen[0] == seen[1]
+
+
+def test_a_trainer_without_checkpoints_trains_again_for_as_long_as_it_is_told(steps_run):
+    trainer = runs.build(runs.lm_config({"trainer.checkpointer": None})).trainer
+    trainer.train()
+    trainer._num_epochs = 3
+    assert trainer.train()["epoch"] == 2
+    assert steps_run() == list(range(1, 21))
+
+
+def test_steps_past_the_end_of_the_schedule_get_a_warning(caplog):
+    changes = {"trainer.callbacks": [{"type": "growing_batches"}], "data_loader.batch_size": 64}
+    changes["trainer.learning_rate_scheduler"] = {"type": "cosine_annealing"}
+    runs.train(runs.lm_config(changes, rows=64))
+    assert caplog.text.count("past the 2 steps that its schedule spans") == 1

@@ -12,14 +12,19 @@ import torch
 import transformers
 from allennlp.commands.evaluate import evaluate_from_archive
 from allennlp.common.checks import ConfigurationError
-from allennlp.models import Model
+from allennlp.data import Vocabulary
+from allennlp.models import Model, MultiTaskModel
 from allennlp.models.basic_classifier import BasicClassifier
+from allennlp.modules import Backbone
+from allennlp.training import Trainer
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.metrics import F1Measure
 
-from allennlp_finetune import TransformerLanguageModel
+from allennlp_finetune import FinetuneTrainer, TransformerLanguageModel
 from allennlp_finetune.commands.plan import plan_from_file
 from allennlp_finetune.reporting.plan_table import format_plan
+from allennlp_finetune.training.loop.metric_state import restore_metrics, save_metrics
+from allennlp_finetune.training.parallel import workers
 from tests import runs
 from tests.reporting.test_report import record
 from tests.training.test_resume import assert_same_run, eventful, killed_at, roll_back
@@ -353,3 +358,84 @@ def test_a_run_with_no_validation_data_ends_at_max_steps():
         runs.largest_difference(runs.weights("run"), runs.weights("run", "model_state_e1_b2.th"))
         == 0
     )
+
+
+@Model.register("tallying")
+class Tallying(BasicClassifier):
+    """Keeps a count of its own for each worker, and a state from batch to batch."""
+
+    def __init__(self, vocab: Vocabulary, **kwargs):
+        super().__init__(vocab, **kwargs)
+        self.rows = self.batches = self.validations = 0
+
+    def forward(self, tokens, label=None, is_decoding=False):
+        self.rows, self.batches = self.rows + len(label), self.batches + 1
+        self.is_decoding = is_decoding
+        outputs = super().forward(tokens, label)
+        return {**outputs, "loss": outputs["loss"] * (1 + self.batches / 10)}
+
+    def get_metrics(self, reset=False):
+        if not reset:
+            return {}
+        metrics, self.rows = {"rows": self.rows}, 0
+        self.validations += not self.training
+        metrics["own"] = self.validations * (-1) ** workers.rank()
+        return {**metrics, "decoded": 1} if self.is_decoding else metrics
+
+
+TALLYING = {"trainer.type": "finetune", "model.type": "tallying"}
+
+
+def test_looking_for_a_metric_leaves_no_state_in_the_model():
+    runs.train(runs.classifier_config(TALLYING), "unchecked")
+    runs.train(runs.classifier_config({**TALLYING, "trainer.validation_metric": "+own"}))
+    assert runs.largest_difference(runs.last_weights("run"), runs.last_weights("unchecked")) == 0
+
+
+def test_a_metric_that_only_a_subclass_brings_out_is_not_refused():
+    @Trainer.register("decoding", "from_partial_objects", exist_ok=True)
+    class Decoding(FinetuneTrainer):
+        def batch_outputs(self, batch, for_training):
+            return super().batch_outputs({**batch, "is_decoding": not for_training}, for_training)
+
+    changes = {**TALLYING, "trainer.type": "decoding", "trainer.validation_metric": "+decoded"}
+    runs.train(runs.classifier_config(changes))
+    assert runs.metrics("run")["validation_decoded"] == 1
+
+
+def test_a_models_own_counts_are_set_aside_too():
+    runs.train(runs.classifier_config({**TALLYING, "trainer.validate_every_steps": 3}))
+    assert (runs.metrics("run")["training_rows"], runs.metrics("run")["validation_rows"]) == (16, 7)
+
+
+def test_a_multitask_model_remembers_which_heads_have_metrics():
+    def multitask():
+        return MultiTaskModel(Vocabulary.empty(), Backbone(), {})
+
+    trained, recovered = multitask(), multitask()
+    trained._heads_called.add("tagger")
+    restore_metrics(recovered, save_metrics(trained), torch.device("cpu"))
+    assert recovered._heads_called == {"tagger"}
+
+
+def test_workers_with_metrics_of_their_own_follow_the_first(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(runs.ROOT))
+    changes = {"distributed.cuda_devices": [-1, -1], "trainer.cuda_device": ..., **TALLYING}
+    changes.update({"trainer.validation_metric": "+own", "trainer.patience": 1})
+    config = runs.classifier_config({**changes, "trainer.num_epochs": 3})
+    result = runs.train_by_command(config, "run", "--include-package", __name__)
+    assert runs.metrics("run")["best_epoch"] == 2
+    assert len(result.stdout.splitlines()) < 12 and "local_rank" not in result.stdout
+
+
+@pytest.mark.parametrize("every", [None, 3])
+def test_what_on_epoch_does_to_the_weights_reaches_the_best_ones(every):
+    class Pruner(TrainerCallback):
+        def on_epoch(self, trainer, *args, **kwargs):
+            next(trainer.model.parameters()).data.zero_()
+
+    trainer = runs.build(by_steps(3, every), "run").trainer
+    trainer._callbacks.append(Pruner("."))
+    trainer.train()
+    assert runs.largest_difference(runs.weights("run"), trainer.model.state_dict()) == 0

@@ -73,6 +73,9 @@ class AtomicCheckpointer(Checkpointer):
         path = self._model_state_path(*point)
         return path if point == self._latest and os.path.exists(path) else None
 
+    def forget_latest(self) -> None:
+        self._latest = None
+
     def _arrive_at(self, point: Point) -> None:
         self._latest, self._last_save_time = point, time.time()
         self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed = point

@@ -26,7 +26,6 @@ class Checkpoints:
     def __init__(self, trainer: "FinetuneTrainer") -> None:
         self._trainer = trainer
         self._best = os.path.join(trainer._serialization_dir, "best.th")
-        self._best_step: Optional[int] = None
 
     @property
     def _point(self) -> Point:
@@ -57,7 +56,9 @@ class Checkpoints:
             remove_partial_files(Path(trainer._serialization_dir))
         checkpointer = trainer._checkpointer
         checkpoint = None if checkpointer is None else checkpointer.load_checkpoint()
-        if checkpoint is not None:
+        if checkpoint is None:
+            trainer._training_state.start_over()
+        else:
             trainer._training_state.restore(checkpoint)
             if trainer.progress.metrics["best_epoch"] is not None and os.path.exists(self._best):
                 trainer._best_model_filename = self._best
@@ -84,6 +85,11 @@ class Checkpoints:
         elif not self._is_saved():
             self._atomic.save_interim(self._trainer)
 
+    def note_weights_may_have_changed(self) -> None:
+        """Without a step, as a callback can change them. The checkpoint's are then no copy."""
+        if self._atomic is not None:
+            self._atomic.forget_latest()
+
     def save_on_stop(self) -> None:
         self.save_unless_saved()
         step = self._trainer._total_batches_completed
@@ -93,13 +99,12 @@ class Checkpoints:
     def save_best_weights(self) -> None:
         """If the weights are the best so far. A recovered run asks too: it may have died here."""
         trainer = self._trainer
-        if not trainer.progress.is_best or self._best_step == trainer._total_batches_completed:
+        if not trainer.progress.is_best:
             return
         with averaged_weights(trainer):
             trainer._save_model_state(self._best)
         workers.wait_for_all()
         trainer._best_model_filename = self._best
-        self._best_step = trainer._total_batches_completed
 
     def save_weights(self, path: str) -> None:
         trainer = self._trainer

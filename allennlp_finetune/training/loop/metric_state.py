@@ -1,12 +1,16 @@
 """Saves and restores a model's running metrics, which AllenNLP keeps outside its state dict."""
 
+import copy
+from contextlib import contextmanager
 from typing import Any, Iterator
 
 import numpy as np
 import torch
+from allennlp.models import Model, MultiTaskModel
 from allennlp.training.metrics import Metric
 
 _NOT_PLAIN = object()
+_HEADS = "#heads"
 
 
 def _metrics_in(value: Any, path: str) -> Iterator[tuple[str, Metric]]:
@@ -51,6 +55,8 @@ def save_metrics(model: torch.nn.Module) -> dict[str, dict[str, Any]]:
     for path, metric in _metrics(model).items():
         fields = {name: _plain(value) for name, value in vars(metric).items()}
         saved[path] = {name: value for name, value in fields.items() if value is not _NOT_PLAIN}
+    if isinstance(model, MultiTaskModel):  # it reports only the heads that it has called
+        saved[_HEADS] = {"called": sorted(model._heads_called)}
     return saved
 
 
@@ -71,3 +77,40 @@ def restore_metrics(
 ) -> None:
     for path, metric in _metrics(model).items():
         _restored(vars(metric), saved.get(path, {}), device)
+    if _HEADS in saved:
+        model._heads_called = set(saved[_HEADS]["called"])
+
+
+def _own_counts(model: Model) -> dict[tuple[torch.nn.Module, str], object]:
+    """Copies of the numbers and containers that the modules hold outside any `Metric`."""
+    return {
+        (module, name): copy.copy(value)
+        for module in model.modules()
+        if type(module).__module__.partition(".")[0] not in ("torch", "transformers")
+        for name, value in vars(module).items()
+        if isinstance(value, (int, float, list, set, dict, torch.Tensor))
+    }
+
+
+def _was_reset(before: object, now: object) -> bool:
+    if isinstance(before, (list, set, dict)):
+        return bool(before) and not now
+    if isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
+        return before.data_ptr() != now.data_ptr()
+    return type(before) is not type(now) or before != now
+
+
+@contextmanager
+def metrics_set_aside(model: Model, device: torch.device) -> Iterator[None]:
+    """The block starts with fresh metrics. After it, all that the reset cleared is put back."""
+    running, counts = save_metrics(model), _own_counts(model)
+    model.get_metrics(reset=True)
+    cleared = {
+        (module, name): before
+        for (module, name), before in counts.items()
+        if _was_reset(before, vars(module).get(name))
+    }
+    yield
+    for (module, name), before in cleared.items():
+        vars(module)[name] = before
+    restore_metrics(model, running, device)

@@ -18,10 +18,11 @@ from allennlp_finetune.training.loop import migration, schedules, stock_callback
 from allennlp_finetune.training.loop.data_identity import DataIdentity
 from allennlp_finetune.training.loop.metric_state import restore_metrics, save_metrics
 from allennlp_finetune.training.loop.progress import Progress
+from allennlp_finetune.training.loop.resizing import take_new_length
 from allennlp_finetune.training.loop.validation import validation_steps
 from allennlp_finetune.training.loop.weighting import Totals
 from allennlp_finetune.training.parallel import workers
-from allennlp_finetune.training.run_folder import data_changed, how_to_start_anew
+from allennlp_finetune.training.run_folder import data_changed
 
 if TYPE_CHECKING:
     from allennlp_finetune.training.trainer import FinetuneTrainer
@@ -71,7 +72,6 @@ class TrainingState:
         self._configured_loader = _loader_settings(trainer.data_loader)
         self._callback_effects: Optional[JsonDict] = None
         self._knows_steps = True
-        self._resized_from: Optional[RunLength] = None
 
     def check_data(self) -> None:
         for identity in self._data.values():
@@ -164,7 +164,16 @@ class TrainingState:
                 logger.warning(
                     f"The checkpoint has a state for the callback {name}, which is gone."
                 )
-        self._resized_from = length if is_resized else None
+        if is_resized:
+            take_new_length(trainer, length)
+
+    def start_over(self) -> None:
+        """With no checkpoint, each call of `train` is a run of its own from the present weights."""
+        trainer = self._trainer
+        trainer._epochs_completed = trainer._batches_in_epoch_completed = 0
+        trainer.progress.epoch, self._callback_effects = Totals(), None
+        if trainer._run_length.max_steps is not None:
+            trainer._total_batches_completed = 0
 
     def _check_same_data(self, state: JsonDict, saved: JsonDict, length: RunLength) -> None:
         changed = {
@@ -190,7 +199,9 @@ class TrainingState:
         trainer._epochs_completed = trainer._start_after_epochs_completed = epochs
         trainer._batches_in_epoch_completed = steps
         trainer._start_after_batches_in_epoch_completed = steps
-        trainer._total_batches_completed = state["steps_completed"] or 0
+        trainer._total_batches_completed = state["steps_completed"] or (
+            epochs * (trainer._run_length.steps_per_epoch or 0) + steps  # until `catch_up` counts
+        )
         self._knows_steps = state["steps_completed"] is not None
         progress = {**state["progress"], "epoch": Totals(**state["progress"]["epoch"])}
         trainer.progress = Progress(own["seed"], **progress)
@@ -202,8 +213,6 @@ class TrainingState:
         if self._callback_effects is not None:
             self._read_through_finished_epochs()
             self._restore_callback_effects(self._callback_effects)
-            if self._resized_from is not None:
-                self._take_new_length(self._resized_from)
         for callback in trainer._callbacks:
             stock_callbacks.catch_up(callback, trainer)
 
@@ -229,31 +238,3 @@ class TrainingState:
         for key, value in effects["loader"].items():
             owner, _, name = key.partition(".")
             setattr(owners[owner], name, value)
-
-    def _take_new_length(self, before: RunLength) -> None:
-        trainer = self._trainer
-        length, scheduler = trainer._run_length, trainer._learning_rate_scheduler
-        epochs, step = trainer._epochs_completed, trainer._total_batches_completed
-        point = epochs, trainer._batches_in_epoch_completed
-        if point > (length.num_epochs or epochs + 1, 0) or step > (length.max_steps or step):
-            raise ConfigurationError(
-                f"The run is to end at {length.describe_limits()}, but its checkpoint is already "
-                f"at step {step} (epoch {epochs}). Raise that limit."
-            )
-        per_epoch = (step - point[1]) / epochs if epochs else None
-        schedules.fit_to_max_steps(scheduler, length, per_epoch)
-        was_over = epochs == before.num_epochs or step == before.max_steps
-        if scheduler is not None and was_over and not trainer._is_at_limit():
-            scheduler.step_batch(step + 1)
-            if all(group.get("lr") == 0 for group in trainer.optimizer.param_groups):
-                raise ConfigurationError(
-                    f"The run would go on from step {step} at a rate of 0, since its schedule has "
-                    "ended. If the scheduler has a 't_max', raise that too. "
-                    + how_to_start_anew(self._folder, point)
-                )
-        logger.info(
-            f"The run was to end at {before.describe_limits()}, and now ends at "
-            f"{length.describe_limits()}."
-        )
-        if trainer._primary:
-            (self._folder / "metrics.json").unlink(missing_ok=True)  # it says that the run is over

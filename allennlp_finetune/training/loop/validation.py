@@ -13,7 +13,7 @@ from allennlp_finetune.console import describe_metrics
 from allennlp_finetune.training.loop import stock_callbacks
 from allennlp_finetune.training.loop.batches import Step, steps_of
 from allennlp_finetune.training.loop.divergence import diverged
-from allennlp_finetune.training.loop.metric_state import restore_metrics, save_metrics
+from allennlp_finetune.training.loop.metric_state import metrics_set_aside
 from allennlp_finetune.training.loop.step import forward
 from allennlp_finetune.training.loop.weighting import Totals, batch_weight
 from allennlp_finetune.training.parallel import workers
@@ -40,12 +40,9 @@ def averaged_weights(trainer: GradientDescentTrainer) -> Iterator[None]:
 @contextmanager
 def training_set_aside(trainer: GradientDescentTrainer) -> Iterator[None]:
     """Training and validation share the model's metrics, and its mode."""
-    model = trainer.model
-    running = save_metrics(model)
     modes = {module: module.training for module in trainer._pytorch_model.modules()}
-    model.get_metrics(reset=True)
-    yield
-    restore_metrics(model, running, trainer.cuda_device)
+    with metrics_set_aside(trainer.model, trainer.cuda_device):
+        yield
     trainer._pytorch_model.train()
     for module, is_training in modes.items():
         module.training = is_training
@@ -96,7 +93,9 @@ def _measure(trainer: "FinetuneTrainer", epoch: int) -> dict[str, float]:
         loss, summed_penalty, weight = workers.total([loss, penalty or 0.0, weight])
         trainer.progress.validated_epochs.append(epoch)
         penalty = None if penalty is None else summed_penalty
-        return training_util.get_metrics(trainer.model, loss, penalty, None, None, weight, True)
+        own = training_util.get_metrics(trainer.model, loss, penalty, None, None, weight, True)
+    # A metric may be each worker's own, and all must agree on the best weights and when to stop.
+    return workers.gather(own)[0]
 
 
 def watched_metrics(trainer: GradientDescentTrainer) -> list[str]:
