@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from allennlp.commands.find_learning_rate import search_learning_rate
 from allennlp.common import Registrable
 from allennlp.common.checks import ConfigurationError
 from allennlp.training import GradientDescentTrainer, Trainer
@@ -314,3 +315,11 @@ def test_steps_past_the_end_of_the_schedule_get_a_warning(caplog):
     changes["trainer.learning_rate_scheduler"] = {"type": "cosine_annealing"}
     runs.train(runs.lm_config(changes, rows=64))
     assert caplog.text.count("past the 2 steps that its schedule spans") == 1
+
+
+def test_find_lr_drives_either_trainer_to_the_same_losses():
+    losses = []
+    for name in (STOCK, OURS):
+        trainer = runs.build(runs.classifier_config({**EVEN, "trainer.type": name}), name).trainer
+        losses.append(search_learning_rate(trainer, 0.01, 0.5, 12, stopping_factor=None)[1])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4) and len(set(losses[0])) > 10
