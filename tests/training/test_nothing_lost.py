@@ -16,6 +16,7 @@ from allennlp.common.util import SigTermReceived
 from allennlp.data import DatasetReader
 from allennlp.data.dataset_readers import TextClassificationJsonReader
 from allennlp.training.callbacks import TrainerCallback
+from allennlp.training.moving_average import ExponentialMovingAverage, MovingAverage
 
 from allennlp_finetune import TransformerLanguageModelReader
 from allennlp_finetune.data import reader as reader_module
@@ -437,3 +438,28 @@ def test_training_on_from_before_the_best_weights_chooses_them_anew(caplog):
     named = runs.weights("run", f"model_state_e{metrics['best_epoch'] + 1}_b0.th")
     assert runs.largest_difference(runs.weights("run"), named) == 0
     assert "chosen anew" in caplog.text
+
+
+@MovingAverage.register("counting")
+class CountingAverage(ExponentialMovingAverage):
+    count = 0
+
+    def apply(self, num_updates=None):
+        self.count += 1
+        super().apply(self.count)
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+def test_a_moving_average_gets_its_own_state_back():
+    config = meddled({"trainer.moving_average": {"type": "counting"}})
+    runs.train(config, "unbroken")
+    with pytest.raises(OSError):
+        train_with({("step", 6): fail}, config)
+    runs.train(config, recover=True)
+    assert_same_run("run")

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ _NOT_PLAIN = object()
 _HEADS = "#heads"
 
 
-def _metrics_in(value: Any, path: str) -> Iterator[tuple[str, Metric]]:
+def _metrics_in(value: object, path: str) -> Iterator[tuple[str, Metric]]:
     if isinstance(value, Metric):
         yield path, value
         value = vars(value)  # it may wrap another
@@ -31,7 +31,7 @@ def _metrics(model: torch.nn.Module) -> dict[str, Metric]:
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A copy made of the types that `torch.load` takes without running code, if there is one."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu().clone()
@@ -43,24 +43,24 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, dict):
         pairs = _plain(list(value.items()))
-        return _NOT_PLAIN if pairs is _NOT_PLAIN else dict(pairs)
-    if type(value) in (list, tuple, set):
+        return dict(pairs) if isinstance(pairs, list) else _NOT_PLAIN
+    if isinstance(value, (list, tuple, set)) and type(value) in (list, tuple, set):
         items = [_plain(item) for item in value]
         return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else type(value)(items)
     return _NOT_PLAIN
 
 
-def save_metrics(model: torch.nn.Module) -> dict[str, dict[str, Any]]:
+def save_metrics(model: torch.nn.Module) -> dict[str, dict[str, object]]:
     saved = {}
     for path, metric in _metrics(model).items():
         fields = {name: _plain(value) for name, value in vars(metric).items()}
         saved[path] = {name: value for name, value in fields.items() if value is not _NOT_PLAIN}
     if isinstance(model, MultiTaskModel):  # it reports only the heads that it has called
-        saved[_HEADS] = {"called": sorted(model._heads_called)}
+        saved[_HEADS] = dict.fromkeys(model._heads_called)
     return saved
 
 
-def _restored(current: Any, saved: Any, device: torch.device) -> Any:
+def _restored(current: object, saved: object, device: torch.device) -> object:
     if isinstance(saved, torch.Tensor):
         return saved.to(current.device if isinstance(current, torch.Tensor) else device)
     if isinstance(saved, dict) and isinstance(current, dict):
@@ -73,12 +73,12 @@ def _restored(current: Any, saved: Any, device: torch.device) -> Any:
 
 
 def restore_metrics(
-    model: torch.nn.Module, saved: dict[str, dict[str, Any]], device: torch.device
+    model: torch.nn.Module, saved: dict[str, dict[str, object]], device: torch.device
 ) -> None:
     for path, metric in _metrics(model).items():
         _restored(vars(metric), saved.get(path, {}), device)
     if _HEADS in saved:
-        model._heads_called = set(saved[_HEADS]["called"])
+        model._heads_called = set(saved[_HEADS])
 
 
 def _own_counts(model: Model) -> dict[tuple[torch.nn.Module, str], object]:

@@ -11,6 +11,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from allennlp.data import DataLoader
 from allennlp.training.callbacks import TrainerCallback
+from allennlp.training.moving_average import MovingAverage
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.training.length import RunLength
@@ -57,6 +58,15 @@ def _loader_settings(loader: DataLoader) -> JsonDict:
         for name, value in getattr(owner, "__dict__", {}).items()
         if type(value) in (bool, int, float) and not name.startswith("_")
     }
+
+
+def _restore_average(average: MovingAverage, state: JsonDict) -> None:
+    """AllenNLP's would swap in copies of the weights, which never train, and stay on the CPU."""
+    live = average._parameters
+    average.load_state_dict(state)
+    average._parameters = live
+    for copies in (average._shadows, average._backups):
+        copies.update({name: copies[name].to(weight.device) for name, weight in live})
 
 
 class TrainingState:
@@ -152,9 +162,7 @@ class TrainingState:
             if name == "learning_rate_scheduler":
                 schedules.restore_scheduler(part, state[name], is_resized)
             elif name == "moving_average":
-                # Its `load_state_dict` would swap in copies of the weights, which never train.
-                for key, shadow in part._shadows.items():
-                    shadow.copy_(state[name]["shadows"][key])
+                _restore_average(part, state[name])
             elif state.get(name) is not None:
                 part.load_state_dict(state[name])
         for name, saved in state["callbacks"].items():
