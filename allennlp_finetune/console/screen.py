@@ -15,11 +15,12 @@ from allennlp_finetune.console.text import printable_lines
 
 #: `logger.info(..., extra=LOG_ONLY)` keeps a line of ours off the brief console.
 LOG_ONLY = {"is_log_only": True}
-# Other libraries' warnings that say nothing is wrong. The last is a table of unused weights.
+# Other libraries' warnings that say nothing is wrong. The last two list unused weights.
 _NOISE = re.compile(
     r"You provided a validation dataset but patience"
     r"|vocabulary serialization directory|Parameter local_rank for class"
     r"|worker \d+ received stop message|terminating worker|Terminating process"
+    r"|Some weights of the model checkpoint at .* were not used"
     r"|(?s:(?!.*(MISSING|MISMATCH)).*LOAD REPORT)"
 )
 _COLOR = re.compile(r"\x1b\[[0-9;]*m")
