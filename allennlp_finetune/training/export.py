@@ -48,9 +48,8 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         if broken is not None:
             logger.warning(f"{broken} is not finite, so {self.directory} is left as it was.")
         else:
-            with (
-                workers.outside_process_group()
-            ):  # or transformers would write on the first node only
+            # Inside the group, transformers would write on the first node only.
+            with workers.outside_process_group():
                 export(self._exportable, self.directory, self._adapter_only)
 
     def on_batch(

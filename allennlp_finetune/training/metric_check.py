@@ -14,6 +14,7 @@ from allennlp_finetune.console import LOG_ONLY
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require_choice
 from allennlp_finetune.training.loop.seeding import preserved_random_state
+from allennlp_finetune.training.loop.validation import watched_metrics
 from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional
 
 
 def check_validation_metric(trainer: GradientDescentTrainer) -> None:
-    wanted = [name for _, name in trainer._metric_tracker.tracked_metrics]
+    wanted = watched_metrics(trainer)
     if trainer._validation_data_loader is None or wanted == ["loss"]:
         return
     with torch.no_grad(), preserved_random_state(), workers.outside_process_group():
