@@ -138,6 +138,34 @@ class Stalling(TextClassificationJsonReader):
             yield instance
 
 
+@DatasetReader.register("signalling")
+class Signalling(TextClassificationJsonReader):
+    """In a loader process, signals its group once the trainer has run two steps and waits."""
+
+    def _read(self, file_path):
+        for index, instance in enumerate(super()._read(file_path)):
+            if index == 8 and "SIGNAL_GROUP" in os.environ and Path("run/record.jsonl").exists():
+                while "2" not in Path(os.environ["STEPS_FILE"]).read_text().split():
+                    time.sleep(0.05)
+                time.sleep(1)
+                os.killpg(os.getpgrp(), signal.SIGTERM)  # the command has a session of its own
+            yield instance
+
+
+def test_sigterm_to_the_whole_group_while_the_trainer_waits_for_a_batch(steps_run):
+    changes = {"dataset_reader.type": "signalling", "data_loader.num_workers": 1}
+    config = runs.classifier_config({**FINETUNE, **LAZY, **changes})
+    environment = {**os.environ, "SIGNAL_GROUP": "1", "PYTHONPATH": str(runs.ROOT)}
+    flags = ["--include-package", __name__, "--include-package", "tests.counting"]
+    steps_run()  # makes the file that the reader watches
+    result = runs.train_by_command(
+        config, "run", *flags, env=environment, check=False, start_new_session=True
+    )
+    assert result.returncode != 0 and "Stopped after step 2, with a checkpoint" in result.stdout
+    runs.train(config, recover=True)
+    assert steps_run() == list(range(1, 9))
+
+
 @pytest.mark.parametrize("kind", ["hangs", "fails"])
 def test_a_loader_that_hangs_or_fails_costs_no_step(kind, steps_run, monkeypatch):
     def hang():
