@@ -32,6 +32,13 @@ HOST_REQUIREMENTS = [
     "tqdm>=4.62",
     "transformers>=4.1",
 ]
+OWN_REQUIREMENTS = [
+    "charset-normalizer>=3.0",
+    "ijson>=3.2",
+    "jinja2>=3.1",
+    "tabulate>=0.9",
+    "xopen[zstd]>=2.0",
+]
 
 
 class BuildWithStartUpFile(build_py):
@@ -57,15 +64,18 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.9",
     packages=find_packages(include=["allennlp_finetune*", "allennlp_compat*"]),
-    package_data={"allennlp_finetune": ["py.typed"], "allennlp_compat": ["py.typed"]},
-    install_requires=HOST_REQUIREMENTS,
+    package_data={
+        "allennlp_finetune": ["py.typed", "reporting/*.jinja"],
+        "allennlp_compat": ["py.typed"],
+    },
+    install_requires=HOST_REQUIREMENTS + OWN_REQUIREMENTS,
     extras_require={
         "classic": ["allennlp==2.10.1", "numpy<2"],
         "lora": ["peft>=0.17"],
         "parquet": ["pyarrow>=12"],
         "report": ["matplotlib>=3.6"],
         "test": ["hypothesis", "pytest", "pytest-xdist"],
-        "lint": ["mypy", "ruff"],
+        "lint": ["mypy", "ruff", "types-tabulate"],
         "bench": ["accelerate", "datasets", "trl"],
     },
     cmdclass={"build_py": BuildWithStartUpFile},

@@ -36,6 +36,7 @@ from allennlp_finetune.atomic import atomically
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training import checks, loaders, narration, run_folder
 from allennlp_finetune.training.assembly import assemble
+from allennlp_finetune.training.data_checks import check_validation_data
 from allennlp_finetune.training.loop.divergence import NonFiniteError
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
 from allennlp_finetune.training.parallel import workers
@@ -105,6 +106,7 @@ def _assemble_stock_trainer(
         checks.check_stock_plateau(trainer)
     else:
         loaders.shuffle_whole_corpus(trainer.data_loader)
+        check_validation_data(trainer.data_loader, trainer._validation_data_loader)
 
 
 @Wrap(SlantedTriangular, "__init__", "refuses to take our optimizer's groups for layers").by_name

@@ -7,6 +7,10 @@ from types import ModuleType
 _PACKAGE = __name__.rpartition(".")[0]
 #: Each old module, and the modules that hold its names now.
 MOVED = {
+    "data.decoding": ["data.formats.decoding"],
+    "data.json_source": ["data.formats.json_values"],
+    "data.sources": ["data.formats"],
+    "data.table_source": ["data.formats.delimited", "data.formats.header", "data.formats.arrow"],
     "modeling.exporting": ["exporting.folder", "exporting.exportable"],
     "modeling.generation": ["inference.generation"],
     "modeling.predictor": ["inference.predictor"],

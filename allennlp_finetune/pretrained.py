@@ -1,14 +1,18 @@
 """What the reader and the model both need from a checkpoint: its config and its tokenizer."""
 
+import unicodedata
 from dataclasses import dataclass
-from typing import Any, Mapping, Optional
+from typing import Any, Mapping, Optional, Union
 
 import transformers
 from allennlp.common.checks import ConfigurationError
+from tokenizers import AddedToken
 
 from allennlp_finetune.registration import require, require_choice, suggestion
 
 OBJECTIVES = ("causal", "masked")
+# Scripts in which no space parts a word from the next, or from its particles.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 # These count positions from just after the padding id.
 _OFFSET_POSITIONS = {
     "camembert",
@@ -81,6 +85,13 @@ def position_limit(config: Any) -> Optional[int]:
     return limit
 
 
+def _as_added_token(text: str) -> Union[str, AddedToken]:
+    """A word matches only as a whole word. A marker such as <end> matches anywhere."""
+    edges = (text[0], text[-1])
+    is_word = all(c.isalnum() and not unicodedata.name(c, "").startswith(_UNSPACED) for c in edges)
+    return AddedToken(text, single_word=True, normalized=True) if is_word else text
+
+
 @dataclass(frozen=True)
 class TokenizerSource:
     name: str
@@ -115,5 +126,5 @@ class TokenizerSource:
 
     def load(self) -> Any:
         tokenizer = self.load_unchanged()
-        tokenizer.add_tokens(list(self.added_tokens))
+        tokenizer.add_tokens([_as_added_token(text) for text in self.added_tokens])
         return tokenizer

@@ -9,12 +9,14 @@ import hashlib
 import json
 import logging
 import mmap
+import os
 import shutil
 import struct
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Iterator, Optional
+from typing import IO, Container, Iterator, Optional
 
 import numpy as np
 from allennlp.common import Tqdm
@@ -25,7 +27,7 @@ from allennlp_finetune.data.corpus import Corpus
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 _MARK = b"AFTOK%03d" % FORMAT
 _TRAILER = struct.Struct("<8sQQI")
 _BLOCK_BYTES = 2**20
@@ -48,7 +50,7 @@ def _checksum(file: IO[bytes], size: int, start: int = 0, checksum: int = 0) -> 
     return checksum
 
 
-def cache_key(files: list[Path], settings: Any) -> str:
+def cache_key(files: list[Path], settings: object) -> str:
     return digest_of(files, [FORMAT, settings])
 
 
@@ -119,7 +121,26 @@ def _write(corpus: Corpus, file: IO[bytes]) -> None:
 
 def _open(path: Path) -> TokenStore:
     with open(path, "rb") as file:
-        return TokenStore(file)
+        store = TokenStore(file)
+    with suppress(OSError):  # a shared cache may be read-only
+        os.utime(path)  # its time is that of its last use
+    return store
+
+
+def trim(directory: Path, most_bytes: float, keep: Container[str]) -> None:
+    """Delete the caches that were used longest ago, until the rest fit. Open ones stay readable."""
+    found = []
+    for path in directory.glob("[0-9a-f]" * 40 + ".tokens"):
+        with suppress(OSError):
+            found.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    total = sum(size for _, size, _ in found)
+    for _, size, path in sorted(found):
+        if total > most_bytes and path.stem not in keep:
+            with suppress(OSError):
+                path.unlink()
+                total -= size
+                logger.info(f"Deleted the old token cache {path}, for 'cache_limit_gb'.")
+                Path(f"{path}.lock").unlink(missing_ok=True)
 
 
 def load_cached(key: str, directory: Optional[Path]) -> Optional[TokenStore]:

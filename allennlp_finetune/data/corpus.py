@@ -1,45 +1,19 @@
 """Reads files into one stream of documents, and keeps count of what it leaves out."""
 
 import itertools
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Optional
+from typing import Iterator, Mapping, Optional
 
-import numpy as np
+from allennlp.common.util import JsonDict
 
-from allennlp_finetune.data.documents import DocumentEncoder, Encoded
-from allennlp_finetune.data.errors import data_error
-from allennlp_finetune.data.records import Record, RecordError
-from allennlp_finetune.data.sources import SourceOptions, read_records
+from allennlp_finetune.data.documents import Encoded
+from allennlp_finetune.data.errors import RecordError, data_error
+from allennlp_finetune.data.formats import FormatOptions, find_format, read_records
+from allennlp_finetune.data.kinds import RecordKind
+from allennlp_finetune.data.notes import Notes, Tally
+from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.schema import Schema
 from allennlp_finetune.data.splitting import Split
-
-_BATCH_RECORDS = 256
-EXAMPLES_KEPT = 5
-
-
-@dataclass
-class Tally:
-    """How often something happened, and the first few places, as (file index, line)."""
-
-    count: int
-    places: list[tuple[int, int]]
-
-    def add(self, file_index: int, line: int) -> None:
-        self.count += 1
-        if len(self.places) < EXAMPLES_KEPT:
-            self.places.append((file_index, line))
-
-
-def _is_empty(record: Record) -> bool:
-    if record.kind == "chat":
-        return not record.content
-    text = record.content[1] if record.kind == "prompt" else record.content
-    return isinstance(text, str) and not text.strip()
-
-
-def _joined(documents: list[np.ndarray], records: list[Record]) -> Encoded:
-    ends = list(itertools.accumulate(map(len, documents)))
-    return Encoded(np.concatenate(documents), ends, [record.line for record in records])
 
 
 class Corpus:
@@ -48,68 +22,68 @@ class Corpus:
     def __init__(
         self,
         files: list[Path],
-        formats: list[str],
-        options: SourceOptions,
-        encoder: DocumentEncoder,
+        options: FormatOptions,
+        schema: Schema,
+        kinds: Mapping[str, RecordKind],
         split: Optional[Split],
     ) -> None:
-        self._files, self._formats = files, formats
-        self._options, self._encoder, self._split = options, encoder, split
-        self._first: Optional[tuple[Path, Record]] = None
-        self._records_seen = 0
-        self._empty = Tally(0, [])
+        self.files = files
+        self._formats = [find_format(file, options, schema) for file in files]
+        self._options, self._schema, self._kinds, self._split = options, schema, kinds, split
+        self._first: Optional[tuple[Path, int, RecordKind]] = None
+        self._records_seen = self._records_kept = 0
+        self._kinds_kept: dict[str, None] = {}
+        self._empty = Tally()
+        self._notes = Notes()
 
-    def summary(self) -> dict[str, Any]:
+    def describe(self) -> list[object]:
+        """All that the tokens depend on, beside the files' content and the tokenizer."""
+        kinds = [kind.describe() for kind in self._kinds.values()]
+        split = self._split and vars(self._split)
+        return [self._formats, vars(self._options), self._schema.settings(), kinds, split]
+
+    def summary(self) -> JsonDict:
         return {
-            "kind": self._first[1].kind if self._first else "text",
+            "kinds": list(self._kinds_kept) or ["text"],
             "records": self._records_seen,
+            "kept": self._records_kept,
             "empty": [self._empty.count, self._empty.places],
+            **self._notes.as_json(),
         }
 
-    def _records(self, index: int) -> Iterator[Record]:
-        path = self._files[index]
-        for record in read_records(path, self._formats[index], self._options):
-            if _is_empty(record):
+    def _filled_records(self, index: int) -> Iterator[Record]:
+        path, notes = self.files[index], self._notes
+        for record in read_records(path, self._formats[index], self._options, self._schema, notes):
+            kind = self._kinds[record.kind]
+            if kind.is_empty(record.fields):
                 self._empty.add(index, record.line)
                 continue
-            if self._first is None:
-                self._first = path, record
-                try:
-                    self._encoder.check_kind(record)
-                except RecordError as error:
-                    raise data_error(path, record.line, str(error)) from None
-            first_path, first = self._first
-            if record.kind != first.kind and "text" in (record.kind, first.kind):
+            first_path, first_line, first = self._first = self._first or (path, record.line, kind)
+            if kind.stays_whole != first.stays_whole:
                 raise data_error(
                     path,
                     record.line,
-                    f"this is a {record.kind} record, but {first_path}, line {first.line} is a "
-                    f"{first.kind} record, and plain text is cut into rows differently. Read one "
+                    f"this is a {kind.name} record, but {first_path}, line {first_line} is a "
+                    f"{first.name} record, and plain text is cut into rows differently. Read one "
                     "kind: narrow the path with a glob, or set the reader's key for the field.",
                 )
             self._records_seen += 1
-            if self._split is None or self._split.holds(self._records_seen - 1):
-                yield record
+            yield record
 
-    def _encode(self, path: Path, kind: str, records: Iterable[Record]) -> Iterator[Encoded]:
-        if kind == "text":
-            yield from self._encoder.encode_texts(records)
-            return
-        records = iter(records)
-        while batch := list(itertools.islice(records, _BATCH_RECORDS)):
-            if kind == "prompt":
-                yield _joined(self._encoder.encode_prompts(batch), batch)
-                continue
-            documents = []
-            for record in batch:
-                try:
-                    documents.append(self._encoder.encode_chat(record))
-                except RecordError as error:
-                    raise data_error(path, record.line, str(error)) from None
-            yield _joined(documents, batch)
+    def _own_records(self, index: int) -> Iterator[Record]:
+        records = self._filled_records(index)
+        for record in records if self._split is None else self._split.select(records):
+            self._records_kept += 1
+            self._notes.move_to(record.line)
+            yield record
 
     def __iter__(self) -> Iterator[tuple[int, Encoded]]:
-        for index, path in enumerate(self._files):
-            for kind, records in itertools.groupby(self._records(index), lambda r: r.kind):
-                for encoded in self._encode(path, kind, records):
-                    yield index, encoded
+        for index, path in enumerate(self.files):
+            self._notes.file_index = index
+            for name, records in itertools.groupby(self._own_records(index), lambda r: r.kind):
+                self._kinds_kept[name] = None
+                try:
+                    for encoded in self._kinds[name].encode(records, self._notes):
+                        yield index, encoded
+                except RecordError as error:
+                    raise data_error(path, self._notes.line, str(error)) from None

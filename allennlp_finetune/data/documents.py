@@ -1,26 +1,34 @@
-"""Turns records into documents: token ids, each marked as a target or not.
+"""Turns pieces of text into documents: token ids, each marked as a target or not.
 
-A document is one int32 array. A target is stored as its id, and any other token as ~id.
+A document is a run of int32. A target is stored as its id, and any other token as ~id.
 """
 
+import bisect
 import itertools
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Iterable, Iterator, NamedTuple, Optional
+from dataclasses import dataclass
+from typing import Iterable, Iterator, NamedTuple, Optional, Sequence
 
 import numpy as np
-from allennlp.common.checks import ConfigurationError
 
-from allennlp_finetune.data.chat import ChatEncoder
-from allennlp_finetune.data.records import Record, RecordError
-from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS, TextEncoder, overlaps
-from allennlp_finetune.modeling.objectives import OBJECTIVES
+from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS, Span, TextEncoder
 
 _BATCH_CHARACTERS = 2**19
 _BATCH_PIECES = 4096
 
-#: (text, whether it starts its document, the record's line if it ends it)
-_Piece = tuple[str, bool, Optional[int]]
+
+class Piece(NamedTuple):
+    text: str
+    is_first: bool
+    #: The record's line, if the piece ends its document.
+    line: Optional[int]
+    #: The characters that are learned. None is all of them.
+    spans: Optional[Sequence[Span]] = None
+    #: Whether special tokens are parsed, where that is not the reader's choice.
+    parses: Optional[bool] = None
+    #: Tokens at its start that stand in for the text before it, and are left out.
+    lead: int = 0
 
 
 class Encoded(NamedTuple):
@@ -38,123 +46,98 @@ def split_marks(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_target, tokens, ~tokens), is_target
 
 
-def _next_batch(pieces: Iterator[_Piece]) -> list[_Piece]:
+def _next_batch(pieces: Iterator[Piece]) -> list[Piece]:
     batch, size = [], 0
     for piece in itertools.islice(pieces, _BATCH_PIECES):
         batch.append(piece)
-        size += len(piece[0])
+        size += len(piece.text)
         if size >= _BATCH_CHARACTERS:
             break
     return batch
 
 
-def _special_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The special tokens that the tokenizer puts before and after a text."""
-    sample = tokenizer("a", return_special_tokens_mask=True)
-    ids, is_special = sample["input_ids"], sample["special_tokens_mask"]
-    if 0 not in is_special:
-        return [], []
-    return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
-
-
+@dataclass(frozen=True)
 class DocumentEncoder:
-    def __init__(
-        self, tokenizer: Any, objective: str, parse_special_tokens: bool, packs_text: bool
-    ) -> None:
-        self.objective = OBJECTIVES[objective]
-        self.text = TextEncoder(tokenizer, parse_special_tokens)
-        self.chat = ChatEncoder(tokenizer, self.text)
-        self._template = getattr(tokenizer, "chat_template", None)
-        self._named_tokens = {k: str(v) for k, v in tokenizer.special_tokens_map.items()}
-        opening, closing = _special_frame(tokenizer)
-        self.opening = [~token for token in opening]
-        if self.objective.frames_rows:
-            # Rows get the opening and closing tokens; in the stream a separator parts documents.
-            self.closing = [~token for token in closing]
-            self._before_text, self._after_text = [], self.closing[-1:]
-            return
-        end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        if end is None:
-            raise ConfigurationError(
-                f"The tokenizer of {tokenizer.name_or_path!r} has no token to end a document "
-                "with. Save it again with an eos_token."
-            )
-        self.closing = self._after_text = [end]
-        # OPT opens a text with its EOS, which in a stream the document before has supplied.
-        self._before_text = [] if packs_text and opening == [end] else self.opening
+    text: TextEncoder
+    #: Marked tokens that go around each document.
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    #: The ids of the opening and closing that a text may spell itself, and must not get twice.
+    own_frame: tuple[Sequence[int], Sequence[int]] = ((), ())
+    #: Whether a token that starts before a span, and ends in it, is a target.
+    learns_straddlers: bool = False
 
-    def describe(self) -> list[Any]:
-        """All that the tokens depend on, beside the data."""
-        frames = [self.opening, self._before_text, self._after_text, self._named_tokens]
-        return [self.text.fingerprint(), self.objective.name, self._template, frames]
+    def cut(self, whole: Piece, blocks: Optional[Iterable[str]] = None) -> Iterable[Piece]:
+        """A piece as several that are short. `blocks` stands for a text that is not in memory."""
+        if blocks is None and len(whole.text) <= 2 * PIECE_CHARACTERS:
+            return (whole,)
+        return self._short_pieces(whole, [whole.text] if blocks is None else blocks)
 
-    def _text_pieces(self, records: Iterable[Record]) -> Iterator[_Piece]:
-        for line, _, content, _ in records:
-            if isinstance(content, str) and len(content) <= 2 * PIECE_CHARACTERS:
-                yield content, True, line
-                continue
-            pieces = self.text.pieces([content] if isinstance(content, str) else content)
-            piece, is_first = next(pieces), True
-            for following in pieces:
-                yield piece, is_first, None
-                piece, is_first = following, False
-            yield piece, is_first, line
+    def _short_pieces(self, whole: Piece, blocks: Iterable[str]) -> Iterator[Piece]:
+        piece = None
+        for start, text in self.text.located_pieces(blocks, whole.parses):
+            spans = whole.spans and [
+                (a - start, b - start)
+                for a, b in whole.spans
+                if a < start + len(text) and b > start
+            ]
+            if piece is None:
+                piece = whole._replace(text=text, spans=spans)
+            else:
+                yield piece._replace(line=None)
+                piece = Piece(text, False, whole.line, spans, whole.parses)
+        yield piece or whole
 
-    def _encode_pieces(self, batch: list[_Piece]) -> Encoded:
+    def _marked(self, ids: list[int], offsets: list[Span], spans: Sequence[Span]) -> list[int]:
+        marked = [~token for token in ids]
+        for start, stop in spans:
+            low, high = bisect.bisect_left(offsets, (start,)), bisect.bisect_left(offsets, (stop,))
+            while self.learns_straddlers and low and start < min(stop, offsets[low - 1][1]):
+                low -= 1
+            marked[low:high] = ids[low:high]
+        return marked
+
+    def _tokens(self, batch: list[Piece]) -> list[list[int]]:
+        if batch[0].spans is None:
+            return self.text.encode([piece.text for piece in batch])
+        tokens: list[list[int]] = [[]] * len(batch)
+        for parses in {piece.parses for piece in batch}:
+            own = [index for index, piece in enumerate(batch) if piece.parses == parses]
+            found = self.text.encode_with_offsets([batch[index].text for index in own], parses)
+            for index, (ids, offsets) in zip(own, found):
+                piece = batch[index]
+                tokens[index] = self._marked(ids, offsets, piece.spans or ())[piece.lead :]
+        return tokens
+
+    def _unframed(self, piece: Piece, tokens: list[int]) -> list[int]:
+        opening, closing = map(list, self.own_frame)
+        if piece.is_first and [max(one, ~one) for one in tokens[: len(opening)]] == opening:
+            tokens = tokens[len(opening) :]
+        if piece.line is not None and closing:
+            if [max(one, ~one) for one in tokens[-len(closing) :]] == closing:
+                tokens = tokens[: -len(closing)]
+        return tokens
+
+    def encode_batch(self, batch: list[Piece]) -> Encoded:
         stream: list[int] = []
         ends, lines = [], []
-        for (_, is_first, line), ids in zip(batch, self.text.encode([p[0] for p in batch])):
-            if is_first:
-                stream += self._before_text
-            stream += ids
-            if line is not None:
-                stream += self._after_text
+        may_spell_frame = self.text.parses_special_tokens
+        for piece, tokens in zip(batch, self._tokens(batch)):
+            if piece.is_first:
+                stream += self.before
+            stream += self._unframed(piece, tokens) if may_spell_frame else tokens
+            if piece.line is not None:
+                stream += self.after
                 ends.append(len(stream))
-                lines.append(line)
-        tokens = np.fromiter(stream, dtype=np.int32, count=len(stream))
-        if self.objective.frames_rows:
-            is_special = np.isin(tokens, list(self.text.special_ids.values()))
-            tokens[is_special] = ~tokens[is_special]
-        return Encoded(tokens, ends, lines)
+                lines.append(piece.line)
+        return Encoded(np.fromiter(stream, dtype=np.int32, count=len(stream)), ends, lines)
 
-    def encode_texts(self, records: Iterable[Record]) -> Iterator[Encoded]:
+    def encode(self, pieces: Iterator[Piece]) -> Iterator[Encoded]:
         """Two batches at a time, so that the tokenizer is busy while Python handles the other."""
-        pieces = self._text_pieces(records)
-        self.text.encode([])  # builds the tokenizer, once
         with ThreadPoolExecutor(2) as threads:
             pending: deque[Future[Encoded]] = deque()
             while batch := _next_batch(pieces):
-                pending.append(threads.submit(self._encode_pieces, batch))
+                pending.append(threads.submit(self.encode_batch, batch))
                 if len(pending) > 2:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
-
-    def check_kind(self, record: Record) -> None:
-        if record.kind != "text" and not self.objective.is_autoregressive:
-            raise RecordError(
-                f"this is a {record.kind} record, which needs a causal model, but the objective "
-                "is 'masked'. Use a causal model, or name a field of plain text in 'text_key'."
-            )
-
-    def encode_prompts(self, records: list[Record]) -> list[np.ndarray]:
-        """The joined text is tokenised, since a token may span the prompt's end."""
-        joined = ["".join(record.content) for record in records]
-        documents = []
-        for record, text, (ids, offsets) in zip(
-            records, joined, self.text.encode_with_offsets(joined)
-        ):
-            is_target = overlaps(offsets, [(len(record.content[0]), len(text))])
-            # A completion that already ends in a parsed EOS gets no second one.
-            closing = [] if ids[-1:] == self.closing else self.closing
-            marked = np.where(is_target, ids, np.invert(np.array(ids, dtype=np.int64)))
-            documents.append(np.concatenate([self.opening, marked, closing]).astype(np.int32))
-        return documents
-
-    def encode_chat(self, record: Record) -> np.ndarray:
-        ids, offsets, spans = self.chat.encode(record.content, record.tools)
-        tokens = np.array(ids, dtype=np.int32)
-        return np.where(overlaps(offsets, spans), tokens, ~tokens)
-
-    def prompt_ids(self, prompt: str) -> list[int]:
-        ids = [~token for token in self.opening] + self.text.encode([prompt])[0]
-        return ids or self.closing  # an empty prompt starts a new document

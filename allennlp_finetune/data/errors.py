@@ -1,4 +1,4 @@
-"""The error for data that cannot be read, and the limits that it enforces."""
+"""The errors for data that cannot be read, and the limits that they enforce."""
 
 from typing import Optional
 
@@ -10,6 +10,10 @@ MAX_NESTING = 100
 
 class DataError(ConfigurationError):
     """Names the file and the line, the cause and the fix."""
+
+
+class RecordError(ValueError):
+    """A fault inside one record. Whoever knows its file and line adds them."""
 
 
 def data_error(file: object, line: Optional[int], problem: str) -> DataError:
@@ -24,5 +28,5 @@ def too_large(file: object, line: int, advice: str) -> DataError:
 
 
 def excerpt(value: object) -> str:
-    text = repr(value)
+    text = repr(value[:80] if isinstance(value, str) else value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -6,7 +6,8 @@ from typing import NamedTuple, Optional, Protocol, Sequence
 
 import numpy as np
 
-from allennlp_finetune.data.corpus import Tally
+from allennlp_finetune.data.documents import split_marks
+from allennlp_finetune.data.notes import Tally
 
 # Records are fitted into rows among this many neighbours.
 _PACKING_WINDOW = 4096
@@ -28,15 +29,35 @@ class Row(NamedTuple):
     #: In a packed row of records, each token's position in its own record.
     positions: Optional[np.ndarray] = None
 
+    def sequences(self) -> dict[str, np.ndarray]:
+        """The model's inputs, by name."""
+        ids, is_target = split_marks(self.tokens)
+        named = {
+            "input_ids": ids.astype(np.int64),
+            "attention_mask": np.ones(len(ids), dtype=bool),
+            "target_mask": is_target,
+        }
+        if self.positions is not None:
+            named["position_ids"] = self.positions.astype(np.int64)
+        return named
+
 
 @dataclass
 class Counts:
     tokens: int = 0
     targets: int = 0
-    truncated: Tally = field(default_factory=lambda: Tally(0, []))
+    truncated: Tally = field(default_factory=Tally)
     tokens_cut_off: int = 0
-    too_long: Tally = field(default_factory=lambda: Tally(0, []))
-    without_target: Tally = field(default_factory=lambda: Tally(0, []))
+    too_long: Tally = field(default_factory=Tally)
+    without_target: Tally = field(default_factory=Tally)
+
+
+class Layout(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row: ...
+
+    def count(self) -> Counts: ...
 
 
 def as_context(tokens: np.ndarray) -> np.ndarray:
@@ -45,7 +66,7 @@ def as_context(tokens: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Frame:
-    """The special tokens around each row of a masked model, already marked as no targets."""
+    """The special tokens around each row, already marked as no targets."""
 
     opening: Sequence[int]
     closing: Sequence[int]
@@ -95,12 +116,15 @@ class Windows:
         tokens[:seen] = as_context(tokens[:seen])
         if self._frame is None:
             return Row(tokens)
+        opening = list(self._frame.opening)
+        if as_context(tokens[: len(opening)]).tolist() == opening:
+            tokens = tokens[len(opening) :]  # a document starts here, and has its own
         separator = self._frame.closing[-1] if self._frame.closing else None
         if len(tokens) > 1 and tokens[-1] == separator:
             tokens = tokens[:-1]
         if len(tokens) > 1 and tokens[0] == separator:
             tokens = tokens[1:]
-        parts = [self._frame.opening, tokens, self._frame.closing]
+        parts = [opening, tokens, self._frame.closing]
         return Row(np.concatenate(parts).astype(np.int32))
 
     def count(self) -> Counts:
@@ -158,15 +182,18 @@ class Records:
 
     def _admit(self, index: int) -> bool:
         documents, counts, length = self._documents, self._counts, int(self._lengths[index])
-        is_target = documents.tokens(self._starts[index], documents.ends[index]) >= 0
-        targets = np.count_nonzero(is_target[1:length])
-        if targets and length == len(is_target):
+        start, stop = int(self._starts[index]), int(documents.ends[index])
+        targets = np.count_nonzero(documents.tokens(start + 1, start + length) >= 0)
+        if targets and start + length == stop:
             tally = None
         elif targets:
             tally = counts.truncated
-            counts.tokens_cut_off += len(is_target) - length
+            counts.tokens_cut_off += stop - start - length
         else:
-            tally = counts.too_long if is_target[length:].any() else counts.without_target
+            blocks = range(start + length, stop, _SCAN_TOKENS)
+            rest = (documents.tokens(one, min(one + _SCAN_TOKENS, stop)) for one in blocks)
+            is_too_long = any((tokens >= 0).any() for tokens in rest)
+            tally = counts.too_long if is_too_long else counts.without_target
         if tally is not None:
             tally.add(int(documents.file_indices[index]), int(documents.lines[index]))
         counts.tokens += length if targets else 0
@@ -192,12 +219,12 @@ class Records:
 
 
 class InMemory:
-    """One document, for a text that comes from a program and not from a file."""
+    """The documents of a record that comes from a program and not from a file."""
 
-    def __init__(self, tokens: np.ndarray) -> None:
+    def __init__(self, tokens: np.ndarray, ends: Optional[Sequence[int]] = None) -> None:
         self._tokens, self.token_count = tokens, len(tokens)
-        self.ends = np.array([len(tokens)])
-        self.file_indices = self.lines = np.zeros(1, dtype=np.int64)
+        self.ends = np.array([len(tokens)] if ends is None else ends)
+        self.file_indices = self.lines = np.zeros(len(self.ends), dtype=np.int64)
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         return self._tokens[start:stop].copy()

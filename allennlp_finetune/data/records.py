@@ -1,93 +1,101 @@
-"""A record is a text, a prompt with its completion, or a chat, whatever file it came from."""
+"""A record is one example under its kind's own field names, whatever file it came from."""
 
+import ast
 import json
-from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, NamedTuple, Optional
+import math
+from contextlib import suppress
+from typing import NamedTuple, Optional
 
-from allennlp_finetune.data.errors import excerpt
-from allennlp_finetune.registration import suggestion
+from allennlp.common.util import JsonDict
 
-_FIELDS_OF_KIND = {"chat": ("messages",), "prompt": ("prompt", "completion"), "text": ("text",)}
-_BESIDE_MESSAGES = ("tools", "system")
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_ROLE_SYNONYMS = {"human": "user", "gpt": "assistant"}
+from allennlp_finetune.data.errors import MAX_NESTING, MAX_RECORD_CHARACTERS, RecordError, excerpt
 
-
-class RecordError(ValueError):
-    """A fault inside one record. Whoever knows its file and line adds them."""
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+# Python's parser takes hundreds of bytes of memory for each item of a literal.
+_LONGEST_PYTHON_LITERAL = 2**20
 
 
 class Record(NamedTuple):
     line: int
+    #: The name of its `RecordKind`.
     kind: str
-    #: A text (or, for a whole file, an iterator of its blocks), (prompt, completion), or messages.
-    content: Any
-    #: The tools that a chat may call, for its template to describe.
-    tools: Any = None
+    fields: JsonDict
 
 
-def fold(name: Any) -> str:
+class _Number(float):
+    """Prints as it was written, since the answer 1.10 is not the text 1.1."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _number(text: str) -> Optional[float]:
+    if text == "NaN":  # how pandas and Python write a gap
+        return None
+    number = _Number(text)
+    number.text = text
+    return number
+
+
+_decode = json.JSONDecoder(parse_float=_number, parse_constant=_number).decode
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, (dict, list))]
+        if not level:
+            return False
+        level = [c for one in level for c in (one.values() if isinstance(one, dict) else one)]  # type: ignore[attr-defined]
+    return True
+
+
+def parse_json(text: str) -> object:
+    with suppress(RecursionError):
+        value = _decode(text)
+        if text.count("[") + text.count("{") <= MAX_NESTING or not _is_too_deep(value):
+            return value
+    raise RecordError(f"this record is nested more than {MAX_NESTING} deep. Flatten it.")
+
+
+def unpacked(value: object) -> object:
+    """The list or object that a string holds as JSON, or as pandas prints it. Else the value."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError):
+            return parse_json(value)
+        if len(value) <= _LONGEST_PYTHON_LITERAL:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse_json(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def fold(name: object) -> str:
     return str(name).strip().casefold()
 
 
-@dataclass(frozen=True)
-class FieldNames:
-    """The names that the user gave. A field with none goes by its own."""
-
-    text: Optional[str] = None
-    prompt: Optional[str] = None
-    completion: Optional[str] = None
-    messages: Optional[str] = None
-
-    def name_of(self, field: str) -> str:
-        return getattr(self, field, None) or field
-
-    def wanted_kinds(self) -> list[str]:
-        """A key that the user set says which kind is meant. Else the richest one present wins."""
-        named = [
-            k for k, fields in _FIELDS_OF_KIND.items() if any(getattr(self, f) for f in fields)
-        ]
-        return named or list(_FIELDS_OF_KIND)
-
-    def locate(self, field: str, available: Iterable[Any]) -> Optional[Any]:
-        """The name that this field has among `available`, in any letter case."""
-        wanted = self.name_of(field)
-        matches = [name for name in available if fold(name) == fold(wanted)]
-        exact = [name for name in matches if name == wanted]
-        if len(exact or matches) > 1:
-            raise RecordError(
-                f"several fields are named '{wanted}': {matches}. Rename all but one."
-            )
-        return (exact or matches or [None])[0]
-
-    def match(self, available: Iterable[Any]) -> Optional[tuple[str, list[Any]]]:
-        """The kind of record that these field names make, and the names that it uses."""
-        available = list(available)
-        for kind in self.wanted_kinds():
-            names = [self.locate(field, available) for field in _FIELDS_OF_KIND[kind]]
-            if None not in names:
-                extras = [self.locate(f, available) for f in _BESIDE_MESSAGES if kind == "chat"]
-                return kind, names + [name for name in extras if name is not None]
-        return None
-
-    def explain_mismatch(self, available: Iterable[Any]) -> str:
-        found = [str(name) for name in available]
-        fields = [_FIELDS_OF_KIND[kind] for kind in reversed(self.wanted_kinds())]
-        options = [" with ".join(f"'{self.name_of(field)}'" for field in fs) for fs in fields]
-        absent = [self.name_of(f) for fs in fields for f in fs if self.name_of(f) not in found]
-        hint = next(filter(None, (suggestion(name, found) for name in absent)), "")
-        return (
-            f"expected {', or '.join(options)}, but the fields are {excerpt(found)}.{hint} "
-            "Name yours with the reader's 'text_key', 'prompt_key' and 'completion_key', or "
-            "'messages_key'."
-        )
+def is_blank(value: object) -> bool:
+    """Null, NaN and an empty cell, list or object all say that there is nothing."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, (str, list, dict)) and not value)
 
 
-def checked_text(value: Any, name: Any) -> str:
-    if type(value) in (int, float):  # a spreadsheet or JSON writer took "42" for a number
-        return str(value)
+def as_flag(value: object) -> Optional[bool]:
+    """True or false in any format's spelling. None for any other value."""
+    if isinstance(value, (int, float)):
+        return bool(value) if value in (0, 1) else None
+    return _FLAGS.get(fold(value)) if isinstance(value, str) else None
+
+
+def checked_text(value: object, name: object) -> str:
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return "" if is_blank(value) else str(value)  # a writer took "42" for a number
     if not isinstance(value, str):
         raise RecordError(f"'{name}' is {excerpt(value)}, but must be a string.")
+    if len(value) > MAX_RECORD_CHARACTERS:
+        raise RecordError(f"this record has more than {MAX_RECORD_CHARACTERS:,} characters.")
     if not value.isascii():
         try:
             value.encode("utf-8")
@@ -98,50 +106,15 @@ def checked_text(value: Any, name: Any) -> str:
     return value
 
 
-def _checked_message(message: Any, place: str) -> dict[str, Any]:
-    example = '{"role": "user", "content": "..."}'
-    if not isinstance(message, Mapping):
-        raise RecordError(f"{place} is {excerpt(message)}, but must look like {example}.")
-    fields = {fold(key): value for key, value in message.items() if value is not None}
-    if "from" in fields and "role" not in fields:  # the ShareGPT layout
-        fields = {"role": fields.pop("from"), "content": fields.pop("value", None), **fields}
-    role = _ROLE_SYNONYMS.get(fold(fields.get("role")), fold(fields.get("role")))
-    if role not in _ROLES:
-        raise RecordError(
-            f"{place} has the role {excerpt(fields.get('role'))}.{suggestion(role, _ROLES)} "
-            f"A message looks like {example}, with one of the roles {', '.join(_ROLES)}."
-        )
-    content = fields.get("content", "" if fields.get("tool_calls") else None)
-    if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
-        content = "".join(checked_text(part["text"], f"{place}.content") for part in content)
-    return {**fields, "role": role, "content": checked_text(content, f"{place}.content")}
-
-
-def _checked_list(value: Any, name: Any) -> list[Any]:
-    if isinstance(value, str):  # a table holds it as JSON in a cell
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+def checked_list(value: object, name: object) -> list[object]:
+    value = unpacked(value)
     if not isinstance(value, list):
         raise RecordError(f"'{name}' is {excerpt(value)}, but must be a JSON list.")
     return value
 
 
-def checked_messages(value: Any, name: Any) -> list[dict[str, Any]]:
-    value = _checked_list(value, name)
-    return [_checked_message(message, f"{name}[{i}]") for i, message in enumerate(value)]
-
-
-def make_record(line: int, kind: str, names: list[Any], values: list[Any]) -> Record:
-    """A null or empty value gives an empty record, which is counted and skipped later."""
-    if kind == "chat":
-        messages = checked_messages(values[0] or [], names[0])
-        beside = {fold(name): value for name, value in zip(names[1:], values[1:]) if value}
-        if "system" in beside and messages and messages[0]["role"] != "system":
-            messages.insert(
-                0, {"role": "system", "content": checked_text(beside["system"], "system")}
-            )
-        return Record(line, kind, messages, _checked_list(beside.get("tools", []), "tools") or None)
-    texts = [checked_text("" if v is None else v, name) for v, name in zip(values, names)]
-    return Record(line, kind, texts[0] if kind == "text" else tuple(texts))
+def checked_object(value: object, name: object, example: str) -> JsonDict:
+    value = unpacked(value)
+    if not isinstance(value, dict):
+        raise RecordError(f"{name} is {excerpt(value)}, but must look like {example}.")
+    return value

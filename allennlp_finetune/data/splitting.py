@@ -1,12 +1,15 @@
 """A validation split from one file: the data paths `FILE#train` and `FILE#validation`."""
 
+import hashlib
 import itertools
+import json
 import os
 from dataclasses import dataclass
 from typing import Any, Iterator, Optional
 
 from allennlp.data import DatasetReader, Instance
 
+from allennlp_finetune.data.records import Record
 from allennlp_finetune.registration import CheckedKeys, register, require
 
 SIDES = ("train", "validation")
@@ -18,14 +21,39 @@ def check_fraction(value: float) -> None:
     require(0 < value < 1, "validation_fraction", value, "between 0 and 1, such as 0.1")
 
 
+def _position_by_content(record: Record) -> float:
+    """From 0 to 1."""
+    text = record.fields.get("text") or json.dumps(record.fields, sort_keys=True, default=str)
+    digest = hashlib.sha256()
+    for block in [text] if isinstance(text, str) else text:
+        digest.update(block.encode())
+    return int(digest.hexdigest()[:12], 16) / 16**12
+
+
 @dataclass(frozen=True)
 class Split:
     side: str
     validation_fraction: float
 
+    def _holds_at(self, position: float) -> bool:
+        return (position < self.validation_fraction) == (self.side == "validation")
+
     def holds(self, index: int) -> bool:
-        is_held_out = (index + 1) * _GOLDEN_RATIO % 1 < self.validation_fraction
-        return is_held_out == (self.side == "validation")
+        return self._holds_at((index + 1) * _GOLDEN_RATIO % 1)
+
+    def select(self, records: Iterator[Record]) -> Iterator[Record]:
+        """This side's share of one file's records, whatever other files are read with it.
+
+        They go by their place in the file. If it is so short that all would be on one side, they
+        go by their content, so that a folder of short files is split too.
+        """
+        head: list[Record] = []
+        for record in records:
+            head.append(record)
+            if self.holds(len(head) - 1) != self.holds(0):
+                numbered = enumerate(itertools.chain(head, records))
+                return (record for index, record in numbered if self.holds(index))
+        return (record for record in head if self._holds_at(_position_by_content(record)))
 
 
 def parse_split(data_path: Any, validation_fraction: float) -> tuple[Any, Optional[Split]]:
@@ -47,7 +75,11 @@ class SplitReader(CheckedKeys, DatasetReader):
     """Gives any other reader the `#train` and `#validation` paths."""
 
     def __init__(
-        self, reader: DatasetReader, validation_fraction: float = 0.1, **kwargs: Any
+        self,
+        reader: DatasetReader,
+        validation_fraction: float = 0.1,
+        allow_overlap: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_fraction(validation_fraction)
@@ -61,6 +93,7 @@ class SplitReader(CheckedKeys, DatasetReader):
         reader._set_distributed_info(None)
         reader.shard_iterable = iter
         self.reader = reader
+        self.allow_overlap = allow_overlap
         self._validation_fraction = validation_fraction
 
     def __getattr__(self, name: str) -> Any:

@@ -1,53 +1,111 @@
 """Tells the log what a corpus holds and what was left out, and refuses one with no target."""
 
+import itertools
 import logging
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Sequence
 
 from allennlp_finetune.data.cache import TokenStore
-from allennlp_finetune.data.corpus import Tally
-from allennlp_finetune.data.errors import data_error
-from allennlp_finetune.data.packing import Counts
+from allennlp_finetune.data.errors import data_error, excerpt
+from allennlp_finetune.data.files import DataPath, Listing, identity
+from allennlp_finetune.data.notes import Tally
+from allennlp_finetune.data.packing import Counts, Layout
 
 logger = logging.getLogger(__name__)
+
+_FILES_NAMED = 10
+
+
+def _places(tally: Tally, files: list[Path]) -> str:
+    places = [
+        ", ".join([str(files[index]), *(f"line {line}" for _, line in lines)])
+        for index, lines in itertools.groupby(tally.places, lambda place: place[0])
+    ]
+    return "; ".join(places + ["and more"] * (tally.count > len(tally.places)))
+
+
+def _some(names: Sequence[object]) -> str:
+    rest = len(names) - _FILES_NAMED
+    return ", ".join(map(str, names[:_FILES_NAMED])) + (f", and {rest:,} more" if rest > 0 else "")
 
 
 def _losses(files: list[Path], store: TokenStore, counts: Counts, max_length: int) -> list[str]:
     too_short = f"Raise the reader's 'max_length' from {max_length}"
+    # A chat may give several documents, of which only the later ones are too long.
+    unit = "record" if len(store.ends) == store.summary["kept"] else "row"
     causes = [
-        (Tally(*store.summary["empty"]), "skipped as empty", ""),
-        (counts.without_target, "skipped with no completion or assistant turn to learn", ""),
-        (counts.too_long, "skipped because the prompt alone fills a row", f". {too_short}"),
-        (counts.truncated, f"truncated by {counts.tokens_cut_off:,} tokens", f". {too_short}"),
+        (Tally(*store.summary["empty"]), "record", "skipped as empty", ""),
+        (counts.without_target, unit, "skipped with no completion or assistant turn to learn", ""),
+        (counts.too_long, unit, "skipped because the prompt alone fills a row", f". {too_short}"),
+        (
+            counts.truncated,
+            unit,
+            f"truncated by {counts.tokens_cut_off:,} tokens",
+            f". {too_short}",
+        ),
     ]
     return [
-        f"{tally.count:,} record{'s were' if tally.count > 1 else ' was'} {what} ("
-        + "; ".join(f"{files[index]}, line {line}" for index, line in tally.places)
-        + ("; and more" if tally.count > len(tally.places) else "")
-        + f"){advice}."
-        for tally, what, advice in causes
+        f"{tally.count:,} {noun}{'s were' if tally.count > 1 else ' was'} {what} "
+        f"({_places(tally, files)}){advice}."
+        for tally, noun, what, advice in causes
         if tally.count
     ]
 
 
+def report_files(data_path: DataPath, listing: Listing) -> None:
+    if listing.about:
+        logger.info(f"Skipping {_some(listing.about)}; name a file by itself if it is data.")
+    if listing.left_out:
+        names = _some([f"{file} ({why})" for file, why in listing.left_out.items()])
+        logger.warning(
+            f"{data_path}: left out {names}. To read a file, name it in a list of paths."
+        )
+    times = Counter(map(identity, listing.files))
+    if repeated := [file for file in dict.fromkeys(listing.files) if times[identity(file)] > 1]:
+        logger.warning(f"{data_path}: read more than once, as listed: {_some(repeated)}.")
+
+
+def _report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> None:
+    for index, remark in store.summary["remarks"][:_FILES_NAMED]:
+        logger.info(f"{files[index]}: {remark}")
+    for text, (count, places) in store.summary["warnings"].items():
+        where = _places(Tally(count, places), files)
+        if count == 1:
+            logger.warning(f"{where}: {text} (1 record)")
+        else:
+            logger.warning(f"{data_path}: {text} ({count:,} records: {where})")
+
+
 def report(
-    data_path: Any, files: list[Path], store: TokenStore, counts: Counts, rows: int, max_length: int
+    data_path: DataPath, files: list[Path], store: TokenStore, layout: Layout, max_length: int
 ) -> None:
+    counts, rows, summary = layout.count(), len(layout), store.summary
     losses = _losses(files, store, counts, max_length)
     if not counts.targets:
-        if store.summary["records"] and not len(store.ends):
+        _report_notes(data_path, files, store)
+        if summary["records"] and not summary["kept"]:
             losses = [
-                f"Of its {store.summary['records']} documents, none falls on this side of the "
+                f"Of its {summary['records']} documents, none falls on this side of the "
                 "split. Change 'validation_fraction', or choose a smaller 'document'."
             ]
         cause = " ".join(losses) or "It is empty, or has only blank lines or a header."
         raise data_error(data_path, None, f"there is nothing to learn from or to score. {cause}")
+    details = [f"{'see below for what was' if losses else 'nothing'} truncated or skipped"]
+    if len(store.ends) > summary["kept"]:
+        extra = len(store.ends) - summary["kept"]
+        details.append(
+            f"replies take {extra:,} more row{'s' * (extra > 1)} to keep their own context"
+        )
+    if summary["unused_fields"]:
+        details.append(f"fields not read: {', '.join(map(excerpt, summary['unused_fields']))}")
     logger.info(
-        f"{data_path}: {len(store.ends):,} {store.summary['kind']} documents in {len(files):,} "
-        f"file{'s' * (len(files) > 1)}, {store.token_count:,} tokens, {counts.targets:,} targets, "
-        f"{rows:,} rows of up to {max_length} ({1 - counts.tokens / (rows * max_length):.1%} "
-        f"padding at that length); {'see below for what was' if losses else 'nothing'} "
-        "truncated or skipped."
+        f"{data_path}: {summary['kept']:,} {' and '.join(summary['kinds'])} documents in "
+        f"{len(files):,} file{'s' * (len(files) > 1)}, {store.token_count:,} tokens, "
+        f"{counts.targets:,} targets, {rows:,} rows of up to {max_length} "
+        f"({1 - counts.tokens / (rows * max_length):.1%} padding at that length); "
+        f"{'; '.join(details)}."
     )
     for loss in losses:
         logger.warning(f"{data_path}: {loss}")
+    _report_notes(data_path, files, store)

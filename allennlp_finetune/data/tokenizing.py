@@ -3,22 +3,27 @@
 import hashlib
 import json
 import re
-from typing import Any, Iterable, Iterator, Optional, Sequence
+import threading
+from typing import Iterable, Iterator, Optional, Sequence
 
-import numpy as np
 import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 Span = tuple[int, int]
 
 # Long texts go to the tokenizer in pieces of about this size, for its threads and for memory.
 PIECE_CHARACTERS = 2**13
+# A stretch this long with no safe cut is cut anyway, which may change the token at that place.
+LONGEST_PIECE = 2**18
 _CUT_CONTEXT = 96
 _CUT_CANDIDATES = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\W)\w|(?<=\w)\W"))
 _CUT_ATTEMPTS = 4
+# Two threads encode, and a large tokenizer takes seconds to build.
+_BUILDING = threading.Lock()
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, parse_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, parse_special_tokens: bool) -> None:
         self._description = json.loads(tokenizer.backend_tokenizer.to_str())
         # The post-processor would add special tokens and trim the spaces off offsets.
         self._description.update(post_processor=None, truncation=None, padding=None)
@@ -31,38 +36,43 @@ class TextEncoder:
         self.special_pattern = re.compile("|".join(map(re.escape, by_length)) or r"(?!)")
         self.parses_special_tokens = parse_special_tokens
         self._unknown_id = tokenizer.unk_token_id
-        self._backends: dict[bool, tuple[Any, dict[int, int]]] = {}
+        self._backends: dict[bool, tuple[tokenizers.Tokenizer, dict[int, int]]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_backends": {}}  # pickling would lose `encode_special_tokens`
 
     def fingerprint(self) -> str:
         described = [self._description, self.parses_special_tokens, tokenizers.__version__]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
-    def _backend(self, parses: bool) -> tuple[Any, dict[int, int]]:
+    def _backend(self, parses: bool) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """A tokenizer, and the corrections that its ids need."""
-        if parses not in self._backends:
-            description = self._description
-            has_switch = hasattr(tokenizers.Tokenizer, "encode_special_tokens")
-            if not parses and not has_switch:
-                ordinary = [token for token in description["added_tokens"] if not token["special"]]
-                description = {**description, "added_tokens": ordinary}
-            backend = tokenizers.Tokenizer.from_str(json.dumps(description))
-            if has_switch:
-                backend.encode_special_tokens = not parses
-            # Taking tokens out renumbers the added tokens that follow them.
-            ids = {backend.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
-            self._backends[parses] = backend, {new: old for new, old in ids.items() if new != old}
+        with _BUILDING:
+            return self._backends.get(parses) or self._build(parses)
+
+    def _build(self, parses: bool) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        description = self._description
+        has_switch = hasattr(tokenizers.Tokenizer, "encode_special_tokens")
+        if not parses and not has_switch:
+            ordinary = [token for token in description["added_tokens"] if not token["special"]]
+            description = {**description, "added_tokens": ordinary}
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        if has_switch:
+            backend.encode_special_tokens = not parses
+        # Taking tokens out renumbers the added tokens that follow them.
+        ids = {backend.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
+        self._backends[parses] = backend, {new: old for new, old in ids.items() if new != old}
         return self._backends[parses]
 
-    def _run(self, texts: Sequence[str], parses: bool, with_offsets: bool) -> list[Any]:
+    def _run(
+        self, texts: Sequence[str], parses: bool, with_offsets: bool
+    ) -> list[tokenizers.Encoding]:
         backend, _ = self._backend(parses)
         fast = None if with_offsets else getattr(backend, "encode_batch_fast", None)
         return (fast or backend.encode_batch)(list(texts), add_special_tokens=False)
 
-    def _ids(self, encoding: Any, parses: bool) -> list[int]:
-        corrections = self._backend(parses)[1]
+    def _ids(self, encoding: tokenizers.Encoding, parses: bool) -> list[int]:
+        corrections = self._backends[parses][1]
         return [corrections.get(i, i) for i in encoding.ids] if corrections else encoding.ids
 
     def _spelled_out(self, ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
@@ -98,9 +108,9 @@ class TextEncoder:
             results.append(self._spelled_out(*result) if is_suspect else result)
         return results
 
-    def _find_cut(self, text: str, start: int) -> Optional[Span]:
+    def _find_cut(self, text: str, start: int, parses: bool) -> Optional[Span]:
         """Where, soon after `start`, a piece can end and the next begin with no token changed."""
-        encode = self._backend(self.parses_special_tokens)[0].encode
+        encode = self._backend(parses)[0].encode
         for pattern in _CUT_CANDIDATES:
             matches = pattern.finditer(text, start, start + PIECE_CHARACTERS // 2)
             for _, match in zip(range(_CUT_ATTEMPTS), matches):
@@ -116,27 +126,25 @@ class TextEncoder:
                         return cut, cut + skipped
         return None
 
-    def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
-        """Cut a stream of text into pieces whose tokens, joined, are those of the whole."""
-        text, searched = "", 0
+    def located_pieces(
+        self, blocks: Iterable[str], parses: Optional[bool] = None
+    ) -> Iterator[tuple[int, str]]:
+        """Cut a stream of text into (start, piece), whose tokens, joined, are the whole's."""
+        parses = self.parses_special_tokens if parses is None else parses
+        text, searched, passed = "", 0, 0
         for block in blocks:
             text += block
             start = 0
             while len(text) - searched > 2 * PIECE_CHARACTERS:
                 searched += PIECE_CHARACTERS
-                cut = self._find_cut(text, searched)
+                cut = self._find_cut(text, searched, parses)
+                if cut is None and searched - start >= LONGEST_PIECE:
+                    cut = searched, searched
                 if cut is not None:
-                    yield text[start : cut[0]]
+                    yield passed + start, text[start : cut[0]]
                     searched = start = cut[1]
-            text, searched = text[start:], searched - start
-        yield text
+            text, searched, passed = text[start:], searched - start, passed + start
+        yield passed, text
 
-
-def overlaps(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
-    """Which tokens hold at least one character of a span."""
-    bounds = np.array(offsets, dtype=np.int64).reshape(-1, 2)
-    found = np.zeros(len(bounds), dtype=bool)
-    for start, stop in spans:
-        if stop > start:
-            found |= (bounds[:, 0] < stop) & (bounds[:, 1] > start)
-    return found
+    def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
+        return (piece for _, piece in self.located_pieces(blocks))

@@ -11,14 +11,20 @@ from allennlp.predictors import Predictor
 
 from allennlp_finetune.inference.generation import GenerationOptions, generate
 from allennlp_finetune.inference.scoring import fill_masks, score
-from allennlp_finetune.registration import register, suggestion
+from allennlp_finetune.registration import register, require, suggestion
 
 logger = logging.getLogger(__name__)
 
 
+def _wants_generation(request: JsonDict) -> bool:
+    value = request.get("generate", False)
+    require(isinstance(value, bool), "generate", value, "true or false")
+    return value
+
+
 @register(Predictor, "transformer_lm")
 class TransformerLanguageModelPredictor(Predictor):
-    """`{"prompt"}` or `{"messages"}` generates, `{"text"}` scores, and mask tokens are filled in.
+    """A record without its answer generates, one with it is scored, and masks are filled in.
 
     The constructor's options are defaults, and each input may set them for itself.
     """
@@ -36,7 +42,7 @@ class TransformerLanguageModelPredictor(Predictor):
         seed: Optional[int] = None,
     ) -> None:
         super().__init__(model, dataset_reader, frozen)
-        self._keys_seen = {"text", "prompt", "completion", "messages", "tools"}
+        self._keys_seen = {"text", "prompt", "completion", "messages", "tools", "generate"}
         self._defaults = GenerationOptions(
             max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed
         )
@@ -49,21 +55,22 @@ class TransformerLanguageModelPredictor(Predictor):
 
     def predict_batch_json(self, inputs: List[JsonDict]) -> List[JsonDict]:
         results: dict[int, JsonDict] = {}
-        prompts: dict[tuple[GenerationOptions, bool], dict[int, list[int]]] = {}
+        prompts: dict[tuple[GenerationOptions, tuple[int, ...]], dict[int, list[int]]] = {}
         with torch.no_grad():
             for index, request in enumerate(inputs):
                 options = self._options(request)
                 record = self._dataset_reader.request_fields(request)
-                if "text" in record:
+                kind = self._dataset_reader.kind_of(record)
+                question = kind.question(record)
+                if question is None:
                     results[index] = self._read_text(record["text"], options)
-                elif "completion" in record:
+                elif question != record and not _wants_generation(request):
                     results[index] = score(self._model, self._dataset_reader.instances_of(record))
                 else:
-                    ids = self._dataset_reader.prompt_ids(record)
-                    prompts.setdefault((options, "messages" in record), {})[index] = ids
-            for (options, is_chat), batch in prompts.items():
-                end_ids = self._dataset_reader.end_ids(is_chat)
-                generated = generate(self._model, list(batch.values()), options, end_ids)
+                    ids = self._dataset_reader.prompt_ids(question)
+                    prompts.setdefault((options, tuple(kind.end_ids())), {})[index] = ids
+            for (options, end_ids), batch in prompts.items():
+                generated = generate(self._model, list(batch.values()), options, list(end_ids))
                 results.update(zip(batch, generated))
         return [results[index] for index in range(len(inputs))]
 

@@ -118,7 +118,10 @@ class TransformerLanguageModel(CheckedKeys, Model):
             return
         config = load_config(name, overrides)
         self._checkpoint_limit = position_limit(load_config(name) if overrides else config)
-        self.tokenizer, self.objective = source.load(), find_objective(config, objective)
+        self.objective = find_objective(config, objective)
+        # A recovered run keeps the tokenizer that it began with, as its reader does.
+        begun = Snapshot.find(self.serialization_dir, source)
+        self.tokenizer = source.load() if begun is None else begun.tokenizer()
         if from_scratch:
             loading.fit_config_to_tokenizer(config, self.tokenizer, source.name != name)
             self.transformer = loading.random_transformer(config, self.objective, dtype)

@@ -19,6 +19,7 @@ from allennlp.training.learning_rate_schedulers import (
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require, require_choice
+from allennlp_finetune.training.data_checks import check_validation_data
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
@@ -103,20 +104,6 @@ def _check_language_model(trainer: GradientDescentTrainer, loaders: list[DataLoa
             require(sign < 0, "validation_metric", f"+{name}", f"'-{name}', as lower is better")
 
 
-def _check_split(train: DataLoader, validation: DataLoader) -> None:
-    paths = [str(getattr(loader, "data_path", "")) for loader in (train, validation)]
-    if "#train" not in paths[0] or paths[0].replace("#train", "#validation") != paths[1]:
-        return
-    first, second = train.reader.split_settings(), validation.reader.split_settings()
-    for key in first.keys() & second.keys():
-        if first[key] != second[key]:
-            raise ConfigurationError(
-                f"'{key}' is {first[key]!r} in 'dataset_reader' and {second[key]!r} in "
-                "'validation_dataset_reader', so they split the file differently and training "
-                "data would be validated on. Give both the same value."
-            )
-
-
 def check_run(trainer: GradientDescentTrainer) -> None:
     unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
     if unfreezers > 1:
@@ -129,8 +116,7 @@ def check_run(trainer: GradientDescentTrainer) -> None:
                 f"'{name}_data_path' gives no batch. Check that the file has data, and that "
                 "'drop_last' or 'max_instances' does not leave all of it out."
             )
-    if all(hasattr(getattr(one, "reader", None), "split_settings") for one in loaders.values()):
-        _check_split(*loaders.values())
+    check_validation_data(*loaders.values())
     if isinstance(trainer.model, TransformerLanguageModel):
         _check_language_model(trainer, list(loaders.values()))
 

@@ -52,10 +52,12 @@ def test_the_key_covers_the_tokenizer_the_options_and_the_format(builds, monkeyp
         {"document": "file"},
         {"parse_special_tokens": True},
         {"encoding": "cp1252"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"ignore_fields": ["label"]},
     ]
     for keys in variants:
         rows(reader(**keys, **CACHED), path)
-    monkeypatch.setattr(cache, "FORMAT", 2)
+    monkeypatch.setattr(cache, "FORMAT", cache.FORMAT + 1)
     rows(reader(**CACHED), path)
     assert builds() == len(variants) + 1
 
@@ -79,6 +81,46 @@ def test_a_failed_read_leaves_no_cache():
 def test_an_unwritable_cache_is_no_obstacle(caplog):
     assert documents(write("a.txt", "cat"), cache_directory="a.txt/cache") == ["cat"]
     assert "cannot be written" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, content, keys, warning",
+    [
+        pytest.param(
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a"}, {"role": "gpt", "content": "b"}]}',
+            {"chat_template": "{% for m in messages %}{{ m.content }}\n{% endfor %}"},
+            "will not learn to stop",
+            marks=pytest.mark.current,
+        ),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', {}, "both tabs and line breaks"),
+        ("a.csv", "A title\n\nid,text\n1,a\n", {}, "the header is on line 3"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "input": "c"}', {}, "'input' looks meant"),
+        ("a.txt", "a <|end|>", {}, "parse_special_tokens"),
+    ],
+)
+def test_a_warning_comes_at_every_read(name, content, keys, warning, builds, caplog):
+    for _ in range(2):
+        caplog.clear()
+        rows(reader(**keys, **CACHED), write(name, content))
+        assert caplog.text.count(warning) == 1
+    assert builds() == 1
+
+
+def test_the_caches_used_longest_ago_are_deleted_past_the_limit(builds):
+    paths = [write(f"{name}.txt", f"{name} " * 5000) for name in ("cat", "dog", "red")]
+    own = write("cache/mine.tokens", "x" * 10**5)
+    keys = {**CACHED, "cache_limit_gb": 50e-6}  # room for two of 20 kB
+    for age, path in enumerate([paths[0], paths[1], paths[0], paths[2]]):
+        rows(reader(**keys), path)
+        newest = max(Path("cache").glob("*.tokens"), key=os.path.getmtime)
+        os.utime(newest, (age, age))  # a file system's clock may be coarse
+        os.utime(own, (0, 0))
+    assert builds() == 3 and len(list(Path("cache").glob("*.tokens"))) == 3 and Path(own).exists()
+    rows(reader(**keys), paths[0])
+    assert builds() == 3
+    rows(reader(**keys), paths[1])
+    assert builds() == 4
 
 
 def _count_documents(path):

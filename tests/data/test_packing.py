@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from allennlp.common.checks import ConfigurationError
 from hypothesis import given
 from hypothesis import strategies as st
 
 from allennlp_finetune.data.documents import split_marks
 from allennlp_finetune.data.packing import Frame, InMemory, Records, Windows
-from tests import runs, tiny
+from tests import runs
 from tests.data.reading import decode, documents, reader, rows, write
 
 LENGTHS = st.lists(st.integers(1, 25), min_size=1, max_size=12)
@@ -116,37 +115,3 @@ def test_loader_processes_share_the_rows(start_method):
         return sorted(ids[real].tolist() for ids, real in pairs)
 
     assert read(num_workers=2, start_method=start_method) == read()
-
-
-def test_one_file_gives_two_sides_whatever_the_row_length():
-    path = runs.write_lines("a.txt", range(100))
-    held_out = documents(f"{path}#validation", validation_fraction=0.2, max_length=7)
-    rest = documents(f"{path}#train", validation_fraction=0.2)
-    assert len(held_out) == 20 and 8 <= sum(int(number) % 2 for number in held_out) <= 12
-    assert sorted(held_out + rest) == sorted(documents(path))
-    with pytest.raises(ConfigurationError, match="none falls on this side"):
-        documents(f"{path}#validation", document="file")
-
-
-def test_two_readers_must_split_a_file_alike():
-    config = runs.lm_config({"train_data_path": "train.txt#train"})
-    config["validation_data_path"] = "train.txt#validation"
-    config["validation_dataset_reader"] = {**config["dataset_reader"], "validation_fraction": 0.3}
-    with pytest.raises(
-        ConfigurationError, match="'validation_fraction' is 0.1 in 'dataset_reader'"
-    ):
-        runs.build(config)
-
-
-def test_the_split_reader_does_the_same_for_a_stock_reader():
-    config = runs.classifier_config(rows=40)
-    path = config["train_data_path"]
-    config["dataset_reader"] = {"type": "split", "reader": config["dataset_reader"]}
-    config.update(train_data_path=f"{path}#train", validation_data_path=f"{path}#validation")
-    split = runs.build(config).trainer.data_loader.reader
-    sides = [
-        [" ".join(token.text for token in i["tokens"][1:-1]) for i in split.read(path + side)]
-        for side in ("#train", "#validation", "")
-    ]
-    assert [len(side) for side in sides] == [36, 4, 40]
-    assert sorted(sides[0] + sides[1]) == sorted(sides[2]) == sorted(tiny.sentences(40))

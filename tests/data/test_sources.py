@@ -4,14 +4,19 @@ import gzip
 import io
 import json
 import lzma
+import os
+import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import xopen
 
 from allennlp_compat.patch import replaced
-from allennlp_finetune.data import decoding, json_source, sources, table_source
 from allennlp_finetune.data.errors import DataError
+from allennlp_finetune.data.formats import decoding, json_values, plain_text
 from tests.data.reading import documents, write
 
 LINES = ["the cat, sat; café", 'a "red" dog\u2028ran', "007"]
@@ -26,6 +31,21 @@ def table(delimiter=",", header=("id", "text"), **options):
     return text.getvalue()
 
 
+def compressed(suffix, data):
+    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as file:
+        with xopen(file.name, "wb", threads=0) as writer:
+            writer.write(data)
+        return Path(file.name).read_bytes()
+
+
+def tar_of(text):
+    buffer, member = io.BytesIO(), tarfile.TarInfo("a.txt")
+    member.size = len(text)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(text.encode()))
+    return buffer.getvalue()
+
+
 CLEAN = {
     "a.txt": "\n".join(LINES) + "\n",
     "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
@@ -38,6 +58,10 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a bom": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a bom": lambda text: text.encode("utf-32-le"),
+    "zstd": lambda text: compressed("zst", text.encode()),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -71,6 +95,17 @@ def test_each_format_however_it_was_saved(name):
         ("a.jsonl", CLEAN["a.json"]),
         ("a.jsonl", "\n".join(json.dumps(record, indent=1) for record in RECORDS)),
         ("a.json", json.dumps(CELLS)),
+        ("a.json", CLEAN["a.json"].replace("}\n]", "},\n]")),
+        ("a.json", CLEAN["a.json"].replace('"id": 0', '"id": NaN')),
+        ("a.jsonl.zst", compressed("zst", CLEAN["a.jsonl"].encode())),
+        ("unpacked_by_a_browser.jsonl.gz", CLEAN["a.jsonl"]),
+        ("a.txt", table()),
+        ("a.csv", "Text\n" + table()),
+        (
+            "a.csv",
+            "My corpus\n\n"
+            + "".join(f'"{c}"\n' for c in ["text", *CELLS]).replace('"red"', '""red""'),
+        ),
     ],
 )
 def test_other_layouts_give_the_same_records(name, content):
@@ -105,6 +140,66 @@ def test_a_folder_a_glob_and_a_list():
     assert documents(["d/b.txt", "d/deep"]) == ["d/b.txt", "d/deep/c.txt"]
     with pytest.raises(DataError, match="no such file. Did you mean 'a.txt'"):
         documents("d/a.text")
+
+
+def test_the_keys_that_an_ambiguous_header_asks_for():
+    path = write("a.csv", "sentence\nthe cat\nText\nthe bird\n")
+    assert documents(path, text_key="sentence") == ["the cat", "Text", "the bird"]
+    assert documents(path, header_line=3) == ["the bird"]
+    path = write("a.txt", "Text,more\nthe cat, sat\n")
+    assert documents(path, format="text") == ["Text,more", "the cat, sat"]
+    assert documents(path, format="csv") == ["the cat"]
+
+
+@pytest.mark.parametrize("path", ["d", "d/*", "d/**"])
+def test_each_file_is_read_once_and_strays_are_listed(path, caplog):
+    for name in ("a.txt", "a.txt~", "a.txt.bak", "clean.py", "v2/b.txt", "v2/wiki_00"):
+        write(f"d/{name}", name)
+    os.symlink("v2", "d/latest")
+    assert documents(path) == ["a.txt", "v2/b.txt", "v2/wiki_00"]
+    for listed in ("a.txt~ (a backup)", "clean.py (of another", "latest/b.txt (the same as d/v2/b"):
+        assert listed in caplog.text
+
+
+def test_a_link_back_into_the_folder():
+    write("d/v2/a.txt", "cat")
+    os.symlink("..", "d/v2/up")
+    assert documents("d") == ["cat"]
+
+
+def test_files_that_are_named_or_alone_in_a_folder_are_data(caplog):
+    for name in ("d/a.txt", "d/a.txt~", "code/a.py", "t/notes.md"):
+        write(name, name)
+    write("t/a.jsonl", '{"text": "cat"}')
+    assert documents(["d", "d/a.txt~"]) == ["d/a.txt", "d/a.txt~"]
+    assert documents("code") == ["code/a.py"] and documents("d/*~") == ["d/a.txt~"]
+    assert "left out" not in caplog.text
+    assert documents("t") == ["cat"]
+    assert documents(["d/a.txt", "./d/a.txt"]) == ["d/a.txt"] * 2
+    assert "read more than once" in caplog.text
+
+
+@pytest.mark.current
+def test_a_saved_hugging_face_data_set():
+    import pyarrow
+
+    shards = {"data-00000-of-00002.arrow": RECORDS[:2], "data-00001-of-00002.arrow": RECORDS[2:]}
+    write("all/train/state.json", json.dumps({"_data_files": [{"filename": n} for n in shards]}))
+    write("all/train/dataset_info.json", "{}")
+    for name, records in {**shards, "cache-1.arrow": RECORDS}.items():
+        content = pyarrow.Table.from_pylist(records)
+        with pyarrow.ipc.new_stream(f"all/train/{name}", content.schema) as writer:
+            writer.write_table(content)
+    assert documents("all/train") == CELLS
+    write("all/dataset_dict.json", '{"splits": ["train"]}')
+    with pytest.raises(DataError, match="has splits. Name one of them: all/train"):
+        documents("all")
+
+
+def test_reading_a_table_leaves_the_csv_module_as_it_was():
+    limit = csv.field_size_limit()
+    assert documents(write("a.csv", "text\n" + "a " * limit)) == ["a " * limit]
+    assert csv.field_size_limit() == limit < 10**6
 
 
 def test_the_encoding_key():
@@ -157,7 +252,27 @@ def test_quotes_as_plain_text():
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*never closed"),
         ("a.json", '[{"text": "a"},\n5]', "line 2: found 5"),
         ("a.csv", "id,body\n1,a\n", "line 1: no header found.*'text_key'"),
-        ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", "line 1: no header found"),
+        ("a.csv", "id,type,body\n1,text,a\n2,image,b\n", "line 1: the header is ambiguous"),
+        ("a.csv", "id,body\n1,a\n\n2,text\n3,b\n", "line 1: the header is ambiguous"),
+        ("a.csv", "sentence\nthe cat\na dog\nText\nthe bird\n", "ambiguous.*'header_line' to 4"),
+        ("a.csv", "sentence\nthe cat\n\ntext\nthe bird\n", "ambiguous.*'text_key'"),
+        ("a.csv", "the cat\ntext\nthe bird\n", "the header is ambiguous"),
+        ("a.txt", "Text,more\nthe cat, sat\n", "line 1: 'Text,more' could be text.*'format'"),
+        ("a.txt", "\nText\tmore\nthe cat\tsat\n", "line 2: .*'format'"),
+        ("notes", "more;text\nthe cat; sat\n", "'format'"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: a comma is missing"),
+        ("a.json", '[{"text": "a"},\n{"id": 1,\n"text" "b"}]', "line 2: .*on line 3"),
+        ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: .*Unterminated string"),
+        ("a.json", '[{"text": "\\ud83d"}]', "line 1: .*surrogate"),
+        ("a.jsonl", '{"text": "a"}\n"b', "line 2: .*Unterminated string"),
+        ("a.jsonl", '{"text": "a"}\nnul', "line 2: .*not valid JSON"),
+        ("a.txt", "one\r\ntwo\rcaf\xe9\n".encode("cp1252"), "line 3: .*not UTF-8"),
+        ("a.txt", ("one\n" * 9000 + "caf\xe9").encode("cp1252"), "line 9001: .*not UTF-8"),
+        ("a.txt", "今天天气很好".encode("gbk"), "line 1: .*not UTF-8"),
+        ("a.txt", "a\nb\n".encode("utf-16") + b"\x00\xdcc\x00", "line 3: .*not UTF-16"),
+        ("a.txt", b"the cat\nsat\x00on\nthe mat\n\n", "line 2: .*NUL byte"),
+        ("a.zst", compressed("zst", b"the cat\n" * 999)[:-5], "damaged or cut short"),
+        ("a.tar.gz", gzip.compress(tar_of("the cat"), mtime=0), "a tar archive. Unpack it"),
         ("a.jsonl", '["a", "b"]\n["c", "d"]\n', "line 2: the records are lists of strings"),
         ("a.csv", "text,text\na,b\n", "several fields are named 'text'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
@@ -179,12 +294,13 @@ def test_bad_files_name_the_line_and_the_cause(name, content, message):
         ("a.txt", "a\n" + "b" * 300, {}),
         ("a.txt", "\n" + "b\n" * 300, {"document": "paragraph"}),
         ("a.jsonl", '{"text": "a"}\n{"text": "' + "b" * 300, {}),
+        ("a.json", '[{"text": "a"},\n{"id": [' + "1, " * 300 + "1]}]", {}),
     ],
 )
 def test_a_record_past_the_limit_is_refused(name, content, keys, monkeypatch):
-    for module in (decoding, json_source, sources, table_source):
+    for module in (decoding, json_values, plain_text):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 200)
-    monkeypatch.setattr(decoding, "_BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(json_values, "_PIECE_CHARACTERS", 50)
     with pytest.raises(DataError, match="line 2: this record has more than"):
         documents(write(name, content), **keys)
 
@@ -197,6 +313,6 @@ def test_a_record_past_the_limit_is_refused(name, content, keys, monkeypatch):
 def test_json_is_read_alike_at_any_block_size(values, block, as_array):
     lines = [json.dumps(value) for value in values]
     content = "[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines)
-    with replaced(decoding, "_BLOCK_CHARACTERS", block):
-        found = list(json_source.read_json_values(write("a.json", content), None))
+    with replaced(json_values, "_PIECE_CHARACTERS", block):
+        found = list(json_values.read_json_values(write("a.json", content), None))
     assert found == list(enumerate(values, 1))

@@ -40,7 +40,7 @@ class DataIdentity:
         self._stamps: Optional[list[tuple[Path, int, int]]] = None
         reader = getattr(loader, "reader", None)
         if isinstance(reader, TransformerLanguageModelReader):
-            self.fingerprint: JsonDict = {"tokens": reader.fingerprint(self._path)}
+            self.fingerprint: JsonDict = {"tokens": reader.fingerprint(loader.data_path)}
             return
         instances = getattr(loader, "_instances", None) or getattr(loader, "instances", None)
         count = len(instances) if isinstance(instances, list) else None

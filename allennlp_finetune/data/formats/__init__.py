@@ -1,0 +1,61 @@
+"""From a file to its records. Each format gives fields by name, and the schema reads them."""
+
+import json
+from pathlib import Path
+from typing import Iterator, Mapping
+
+from allennlp_finetune.data.errors import RecordError, data_error, excerpt
+from allennlp_finetune.data.formats.arrow import read_arrow
+from allennlp_finetune.data.formats.delimited import read_delimited
+from allennlp_finetune.data.formats.detection import find_format
+from allennlp_finetune.data.formats.header import DELIMITERS
+from allennlp_finetune.data.formats.json_values import read_json_values
+from allennlp_finetune.data.formats.options import FORMATS, FormatOptions
+from allennlp_finetune.data.formats.plain_text import DOCUMENTS, read_texts
+from allennlp_finetune.data.notes import Notes
+from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.schema import Schema
+
+__all__ = ["DOCUMENTS", "FORMATS", "FormatOptions", "find_format", "read_records"]
+
+Entries = Iterator[tuple[int, Mapping[str, object]]]
+
+
+def _json_objects(path: Path, options: FormatOptions, schema: Schema) -> Entries:
+    name = schema.names.name_of("text")
+    takes_text = bool(schema.columns([name]))
+    for line, value in read_json_values(path, options.encoding):
+        if isinstance(value, str) and takes_text:
+            value = {name: value}
+        if not isinstance(value, dict):
+            problem = f"found {excerpt(value)}, where an object such as {json.dumps({name: '...'})}"
+            raise data_error(path, line, f"{problem} belongs.")
+        yield line, value
+
+
+def _entries(
+    path: Path, file_format: str, options: FormatOptions, schema: Schema, notes: Notes
+) -> Entries:
+    if file_format in ("parquet", "arrow"):
+        return read_arrow(path, file_format, schema)
+    if file_format in ("csv", "tsv"):
+        usual = "\t" if file_format == "tsv" else ","
+        delimiters = options.delimiter or list(dict.fromkeys([usual, *DELIMITERS]))
+        return read_delimited(path, delimiters, options, schema, notes)
+    return _json_objects(path, options, schema)
+
+
+def read_records(
+    path: Path, file_format: str, options: FormatOptions, schema: Schema, notes: Notes
+) -> Iterator[Record]:
+    if file_format == "text":
+        for line, text in read_texts(path, options.encoding, options.document):
+            yield Record(line, "text", {"text": text})
+        return
+    place = None
+    try:
+        for place, fields in _entries(path, file_format, options, schema, notes):
+            notes.move_to(place)
+            yield Record(place, *schema.read(fields, notes))
+    except RecordError as error:
+        raise data_error(path, place, str(error)) from None

@@ -1,0 +1,74 @@
+"""Reads Parquet, and the Arrow files of a Hugging Face data set. Rows count in place of lines."""
+
+import datetime
+import decimal
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterator
+
+from allennlp.common.util import JsonDict
+
+from allennlp_finetune.data.errors import data_error
+from allennlp_finetune.data.schema import Schema
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_BATCH_ROWS = 64
+
+
+def _as_json(value: object) -> object:
+    """Arrow gives each object in a column the keys of all the others, with null values."""
+    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):
+        value = dict(value)  # a map comes as pairs
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, (decimal.Decimal, datetime.date, datetime.time)):
+        return str(value)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _batches(path: Path, file_format: str) -> Iterator["pyarrow.RecordBatch"]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if file_format == "parquet":
+        yield from pyarrow.parquet.ParquetFile(path).iter_batches(_BATCH_ROWS)
+        return
+    with pyarrow.OSFile(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            whole = pyarrow.ipc.open_file(file)
+            yield from map(whole.get_batch, range(whole.num_record_batches))
+        else:
+            file.seek(0)
+            yield from pyarrow.ipc.open_stream(file)
+
+
+def read_arrow(path: Path, file_format: str, schema: Schema) -> Iterator[tuple[int, JsonDict]]:
+    try:
+        import pyarrow
+    except ImportError:
+        problem = f"{file_format.title()} needs pyarrow. Install it with: pip install pyarrow"
+        raise data_error(path, None, problem) from None
+    number = 0
+    try:
+        for batch in _batches(path, file_format):
+            if not number and not schema.columns(batch.schema.names):
+                raise data_error(path, None, schema.explain_mismatch(batch.schema.names))
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                rows = batch.slice(start, _BATCH_ROWS)
+                # Of a column that no record reads, such as images, only its presence matters.
+                columns = {
+                    name: column.to_pylist()
+                    if schema.may_read(name)
+                    else [is_set or None for is_set in column.is_valid().to_pylist()]
+                    for name, column in zip(rows.schema.names, rows.columns)
+                }
+                for values in zip(*columns.values()):
+                    number += 1
+                    yield number, dict(zip(columns, map(_as_json, values)))
+    except (pyarrow.ArrowException, OSError) as error:
+        problem = f"this is no whole {file_format.title()} file ({error})."
+        raise data_error(path, None, problem) from None

@@ -1,0 +1,32 @@
+"""The reader's keys that say how a file is stored."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Optional
+
+from allennlp_finetune.data.formats.plain_text import DOCUMENTS
+from allennlp_finetune.registration import require, require_choice
+
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
+
+
+@dataclass(frozen=True)
+class FormatOptions:
+    document: str = "line"
+    format: Optional[str] = None
+    encoding: Optional[str] = None
+    delimiter: Optional[str] = None
+    quoting: bool = True
+    header_line: Optional[int] = None
+
+    def __post_init__(self) -> None:
+        require_choice("document", self.document, DOCUMENTS)
+        if self.format is not None:
+            require_choice("format", self.format, FORMATS)
+        delimiter, line = self.delimiter, self.header_line
+        require(delimiter is None or len(delimiter) == 1, "delimiter", delimiter, "one character")
+        require(line is None or line >= 1, "header_line", line, "a line's number, from 1")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            require(False, "encoding", self.encoding, 'a Python codec, such as "cp1252"')

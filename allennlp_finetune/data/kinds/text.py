@@ -1,0 +1,72 @@
+"""Plain text, all of which is learned."""
+
+from typing import Iterable, Iterator, Optional
+
+import numpy as np
+from allennlp.common.util import JsonDict
+
+from allennlp_finetune.data.documents import DocumentEncoder, Encoded, Piece
+from allennlp_finetune.data.kinds.base import RowOptions
+from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
+from allennlp_finetune.data.notes import Notes
+from allennlp_finetune.data.packing import Documents, Frame, Layout, Windows
+from allennlp_finetune.data.records import Record
+
+
+class TextKind:
+    name = "text"
+    fields: tuple[str, ...] = ("text",)
+    stays_whole = False
+
+    def __init__(self, framing: Framing, is_packed: bool) -> None:
+        self._framing = framing
+        opening, closing = [~token for token in framing.opening], framing.closing
+        if framing.objective.frames_rows:
+            # Rows get the opening and closing tokens; in the stream a separator parts documents.
+            before, after = [], [~token for token in closing[-1:]]
+            self._frame = Frame(opening, [~token for token in closing])
+        else:
+            # OPT opens a text with its EOS, which in a stream the document before has supplied.
+            before, after = [] if is_packed and framing.opening == closing else opening, closing
+            self._frame = Frame(opening, [])
+        self._encoder = DocumentEncoder(framing.text, before, after, (framing.opening, closing))
+
+    def describe(self) -> list[object]:
+        return [self._encoder.before, self._encoder.after, self._encoder.own_frame]
+
+    def is_empty(self, fields: JsonDict) -> bool:
+        return isinstance(fields["text"], str) and not fields["text"].strip()
+
+    def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
+        for line, _, fields in records:
+            text = fields["text"]
+            if isinstance(text, str):
+                pieces = self._encoder.cut(
+                    Piece(self._framing.without_outer_space(text), True, line)
+                )
+            else:
+                pieces = self._encoder.cut(Piece("", True, line), text)
+            for piece in pieces:
+                note_spelled_tokens(piece.text, self._framing.text, notes)
+                yield piece
+
+    def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
+        for encoded in self._encoder.encode(self._pieces(records, notes)):
+            if self._framing.objective.frames_rows:
+                is_special = np.isin(encoded.tokens, list(self._framing.text.special_ids.values()))
+                encoded.tokens[is_special] = ~encoded.tokens[is_special]
+            yield encoded
+
+    def layout(self, documents: Documents, options: RowOptions) -> Layout:
+        is_framed = self._framing.objective.frames_rows or options.bos_every_row
+        frame, packing = self._frame if is_framed else None, options.packing is not False
+        return Windows(documents, options.max_length, options.stride, packing, frame)
+
+    def question(self, fields: JsonDict) -> Optional[JsonDict]:
+        return None
+
+    def prompt_ids(self, fields: JsonDict) -> list[int]:
+        return self._framing.opening + self._framing.text.encode([fields["text"]])[0]
+
+    def end_ids(self) -> list[int]:
+        return self._framing.closing
