@@ -1,7 +1,10 @@
 """A plan as text for the terminal."""
 
 import textwrap
-from typing import Any, Iterable
+from typing import Iterable, Optional
+
+from allennlp.common.util import JsonDict
+from tabulate import tabulate
 
 from allennlp_finetune.console import printable
 
@@ -9,12 +12,12 @@ _OPEN, _CLOSE = "«", "»"
 _ROW_CHARACTERS = 480
 
 
-def _span(values: Iterable[Any]) -> str:
+def _span(values: Iterable[Optional[float]]) -> str:
     texts = ["auto" if value is None else f"{value:.3g}" for value in values]
     return " / ".join(dict.fromkeys(texts)) or "-"
 
 
-def _when(part: dict[str, Any]) -> str:
+def _when(part: JsonDict) -> str:
     if not part["groups"]:
         return "frozen" if part["weights"] else "-"
     starts = {next(iter(group["joins"].items())) for group in part["groups"]}
@@ -22,7 +25,7 @@ def _when(part: dict[str, Any]) -> str:
     return ", ".join(f"{words[unit]} {n}" if n else "from the start" for unit, n in sorted(starts))
 
 
-def _table(plan: dict[str, Any]) -> list[str]:
+def _table(plan: JsonDict) -> str:
     parts = plan["parts"]
     rows = [["part", "weights", "trained", "rate", "decay", "trains", "ties"]]
     for part in parts:
@@ -39,21 +42,15 @@ def _table(plan: dict[str, Any]) -> list[str]:
         )
     totals = [f"{sum(part[key] for part in parts):,}" for key in ("weights", "trained_weights")]
     rows.append(["total", *totals, "", "", "", ""])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return [
-        "  ".join(
-            cell.rjust(width) if index in (1, 2) else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in rows
-    ]
+    alignments = ["left", "right", "right", *["left"] * 4]
+    return tabulate(rows, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def _bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def _row(stretches: list[dict[str, Any]]) -> str:
+def _row(stretches: list[JsonDict]) -> str:
     text = "".join(f"{_OPEN}{s['text']}{_CLOSE}" if s["target"] else s["text"] for s in stretches)
     text = printable(text)
     if len(text) > _ROW_CHARACTERS:
@@ -61,7 +58,7 @@ def _row(stretches: list[dict[str, Any]]) -> str:
     return textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ")
 
 
-def format_plan(plan: dict[str, Any]) -> str:
+def format_plan(plan: JsonDict) -> str:
     steps, memory = plan["steps"], dict(plan["memory_bytes"])
     labels = {
         "epochs": "epochs",
@@ -75,7 +72,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     shares = ", ".join(f"{name.replace('_', ' ')} {_bytes(size)}" for name, size in memory.items())
     return "\n".join(
         [
-            *_table(plan),
+            _table(plan),
             "",
             f"Steps: {steps['total']:,} ({details})",
             f"Memory: about {_bytes(total)} a worker, beside the libraries ({shares})",
