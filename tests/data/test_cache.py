@@ -96,6 +96,7 @@ def test_an_unwritable_cache_is_no_obstacle(caplog):
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', {}, "both tabs and line breaks"),
         ("a.csv", "A title\n\nid,text\n1,a\n", {}, "the header is on line 3"),
         ("a.jsonl", '{"prompt": "a", "completion": "b", "input": "c"}', {}, "'input' looks meant"),
+        ("a.csv", "text,id\na,1\nEnd of export\n", {}, "line 3: a row has fewer cells"),
         ("a.txt", "a <|end|>", {}, "parse_special_tokens"),
     ],
 )

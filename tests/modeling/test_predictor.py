@@ -85,7 +85,13 @@ def test_masks_are_filled_and_masked_text_is_scored():
 def test_a_reply_stops_at_the_token_that_ends_a_turn():
     dialogue = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "cat"}]
     path = runs.write_records("chats.jsonl", [{"messages": dialogue}] * 60)
-    predictor = trained(changes={"train_data_path": path, "validation_data_path": path})
+    predictor = trained(
+        changes={
+            "train_data_path": path,
+            "validation_data_path": path,
+            "dataset_reader.allow_overlap": True,
+        }
+    )
     result = predictor.predict(messages=dialogue[:1])
     assert (result["completion"], result["finish_reason"]) == ("cat", "stop")
 

@@ -26,6 +26,7 @@ def test_the_export_has_the_best_weights_and_the_frozen_ones_untouched(family, t
         "trainer.type": trainer,
         "trainer.validation_metric": "+loss",  # so that the first epoch is the best
         "validation_data_path": "train.txt",
+        "dataset_reader.allow_overlap": True,
         "model.mask_probability": 0.9,
         "trainer.optimizer.embeddings_lr": 0.0,
         "trainer.optimizer.layer_fix": 1,

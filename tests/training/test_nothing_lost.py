@@ -19,7 +19,7 @@ from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.moving_average import ExponentialMovingAverage, MovingAverage
 
 from allennlp_finetune import TransformerLanguageModelReader
-from allennlp_finetune.data import reader as reader_module
+from allennlp_finetune.data import cache
 from tests import runs, tiny
 from tests.reporting.test_report import record
 from tests.training.test_resume import SABOTEUR, assert_same_run, eventful, killed_at, roll_back
@@ -248,9 +248,9 @@ def test_validation_data_may_change_only_until_it_has_been_used():
 def test_a_run_keeps_the_data_that_it_began_with(loader, monkeypatch):
     config = runs.lm_config({**LAZY, **COSINE, **MEDDLER, **loader, "trainer.num_epochs": 3})
     runs.train(config, "unbroken")
-    hashed, cache_key = [], reader_module.cache_key
+    hashed, cache_key = [], cache.cache_key
     monkeypatch.setattr(
-        reader_module,
+        cache,
         "cache_key",
         lambda files, *rest: hashed.extend(files) or cache_key(files, *rest),
     )

@@ -144,7 +144,9 @@ def assert_parity(changes, types=(STOCK, OURS)):
 def test_every_stock_scheduler_and_callback_is_compared():
     def stock(base):
         registered = Registrable._registry[base].items()
-        return {name for name, (cls, _) in registered if cls.__module__.startswith("allennlp.")}
+        return {
+            name for name, (cls, _) in registered if cls.__module__.startswith("allennlp.training.")
+        }
 
     assert stock(LearningRateScheduler) == SCHEDULERS.keys()
     # The first needs a loss scaler, and has a test of its own. The second needs a server.

@@ -93,8 +93,13 @@ def read_delimited(
                 f"{excerpt(row)}. Put quotes around cells that hold {header.delimiter!r} or a line "
                 "break, or set the reader's 'delimiter'.",
             )
+        notes.move_to(line)
+        if any(header.cells[len(row) :]):
+            notes.warn(
+                "a row has fewer cells than the header, and is read all the same. If it is a note "
+                "or the rest of the row above, remove it, or put quotes around that cell."
+            )
         if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
-            notes.move_to(line)
             notes.warn(
                 "a quoted cell holds both tabs and line breaks. If these are rows that a stray "
                 "quote has joined, set the reader's 'quoting' to false."
