@@ -106,7 +106,6 @@ def _assemble_stock_trainer(
         checks.check_stock_plateau(trainer)
     else:
         loaders.shuffle_whole_corpus(trainer.data_loader)
-        check_validation_data(trainer.data_loader, trainer._validation_data_loader)
 
 
 @Wrap(SlantedTriangular, "__init__", "refuses to take our optimizer's groups for layers").by_name
@@ -121,10 +120,16 @@ _saving_vocabulary = Wrap(
 
 
 @Wrap(
-    TrainModel, "from_partial_objects", "pins the data, and has `finetune` validate on all of it"
+    TrainModel,
+    "from_partial_objects",
+    "pins and checks the data, and has `finetune` validate on all of it",
 ).by_name
 def _build_run(original: Original, keys: JsonDict) -> TrainModel:
-    loaders.pin_data(keys["dataset_reader"], keys.get("validation_dataset_reader"))
+    reader = keys["dataset_reader"]
+    validation_reader = keys.get("validation_dataset_reader") or reader
+    loaders.pin_data(reader, validation_reader)
+    paths = keys["train_data_path"], keys.get("validation_data_path")
+    check_validation_data(reader, paths[0], validation_reader, paths[1])
     if not run_config.is_finetune(keys["trainer"]._params.params):
         return original(**keys)
     if keys.get("validation_data_loader") is None:

@@ -6,14 +6,15 @@ from typing import Callable, Mapping, NamedTuple
 
 from allennlp.common.util import JsonDict
 
-from allennlp_finetune.data.chat.messages import MessageReader, untrained
+from allennlp_finetune.data.chat.messages import MessageReader, is_message, untrained
 from allennlp_finetune.data.errors import RecordError, excerpt
-from allennlp_finetune.data.records import checked_list, checked_text, is_blank
+from allennlp_finetune.data.records import checked_list, checked_text, is_blank, unpacked
 
 #: A kind's name, and its fields. In a request, the answer's field may be absent.
 Reading = tuple[str, JsonDict]
 
-_OPENS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# numpy prints a list with no commas.
+_PRINTED_MESSAGES = re.compile(r"(?s)(?=\[\{')(?=.*'(role|from)': ').*\}\]")
 _BESIDE_MESSAGES = ("system", "tools", "functions", "chat_template_kwargs")
 
 
@@ -57,9 +58,17 @@ def _messages_in(field: str) -> Convention:
 
 
 def _holds_messages(value: object) -> bool:
-    if isinstance(value, str):
-        return bool(_OPENS_LIKE_MESSAGES.match(value) and re.search("role|from", value))
-    return isinstance(value, list) and any(isinstance(v, dict) or "{" in str(v) for v in value)
+    """A string does only if all of it is a list of messages, as in a table's cell."""
+    items = unpacked(value)
+    if isinstance(items, str):
+        return bool(_PRINTED_MESSAGES.fullmatch(items))  # for the error that it is no list
+    if not isinstance(items, list) or not items:
+        return False
+    return (
+        all(map(is_message, items))
+        if isinstance(value, str)
+        else any(isinstance(unpacked(i), dict) for i in items)
+    )
 
 
 def _turn(role: str, content: str) -> JsonDict:
@@ -69,8 +78,7 @@ def _turn(role: str, content: str) -> JsonDict:
 def _prompt_and_completion(record: Values) -> Reading:
     """Two texts, or TRL's two lists of messages, of which only the second is learned."""
     prompt, completion = record.values["prompt"], record.values.get("completion")
-    is_listed = isinstance(completion, list) and _holds_messages(completion)
-    if not (_holds_messages(prompt) or is_listed):
+    if not (_holds_messages(prompt) or _holds_messages(completion)):
         given = ("prompt",) if completion is None else ("prompt", "completion")
         return "prompt", {field: record.text(field) for field in given}
     before = (

@@ -22,8 +22,8 @@ FORMAT_OF_SUFFIX = {
 }
 _COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _ABOUT_THE_DATA = re.compile(
-    r"(README|LICEN[CS]E|NOTICE|COPYING|SOURCE)(\.\w+)?|[Rr]eadme\.\w+|Thumbs\.db|desktop\.ini"
-    r"|dataset_infos?\.json"
+    r"(README|LICEN[CS]E|NOTICE|COPYING|SOURCE)(\.\w+)?|[Rr]eadme(\.\w+)?|Thumbs\.db|desktop\.ini"
+    r"|dataset_infos?\.json|Makefile|Dockerfile"
 )
 _BACKUP = re.compile(r"(?i).*(~|\.(bak|backup|old|orig|rej|save|swp|tmp|part|crdownload))|#.*#")
 _PROSE_SUFFIXES = {".md", ".rst", ".tex", ".html", ".htm"}
@@ -44,6 +44,8 @@ class Listing(NamedTuple):
     about: list[Path]
     #: Files that a user could expect to be read, each with the reason why it is not.
     left_out: dict[Path, str]
+    #: Those of `files` that a folder or a bare * brought in, and that the user did not name.
+    swept_up: list[Path]
 
 
 def suffix_of(path: Path) -> str:
@@ -101,7 +103,7 @@ def _repeats(files: list[Path]) -> dict[Path, str]:
 
 def _expand(entry: str) -> Listing:
     if "://" in entry:
-        return Listing([Path(cached_path(entry))], [], {})
+        return Listing([Path(cached_path(entry))], [], {}, [])
     path = Path(entry).expanduser()
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
     files: dict[Path, None] = {}
@@ -123,7 +125,8 @@ def _expand(entry: str) -> Listing:
         if not file.is_file():
             raise data_error(file, None, "this is no regular file. Save the data to a file first.")
     left_out.update(_repeats(kept))
-    return Listing([file for file in kept if file not in left_out], about, left_out)
+    kept, swept_up = [file for file in kept if file not in left_out], set(unchosen)
+    return Listing(kept, about, left_out, [file for file in kept if file in swept_up])
 
 
 def list_files(data_path: DataPath) -> Listing:
@@ -141,6 +144,7 @@ def list_files(data_path: DataPath) -> Listing:
         files,
         [file for part in parts for file in part.about if file not in named],
         {file: why for part in parts for file, why in part.left_out.items() if file not in named},
+        [file for part in parts for file in part.swept_up],
     )
 
 

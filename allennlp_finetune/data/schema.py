@@ -2,12 +2,21 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Iterable, Mapping, NamedTuple, Optional, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from allennlp.common.checks import ConfigurationError
 
 from allennlp_finetune.data.chat.messages import MessageReader
-from allennlp_finetune.data.conventions import COMPLETION, CONVENTIONS, Convention, Reading, Values
+from allennlp_finetune.data.conventions import (
+    ALPACA,
+    COMPLETION,
+    CONVENTIONS,
+    MESSAGES,
+    TEXT,
+    Convention,
+    Reading,
+    Values,
+)
 from allennlp_finetune.data.errors import RecordError, excerpt
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.prompt_template import PromptTemplate
@@ -20,9 +29,14 @@ _KNOWN = {name for one in CONVENTIONS for name in one.required + one.optional}
 _MEANT_FOR_TRAINING = (_KNOWN - {"text"}) | {
     *_PREFERENCES,
     *"question context system_prompt answer response target reasoning reasoning_content".split(),
-    *"thinking weight".split(),
+    *"thinking system_message tool_calls weight train trainable masked loss_mask".split(),
 }
 _MOST_NAME_SETS_KEPT = 64
+_USE_CHOSEN = (
+    "To learn the chosen answers alone, set the reader's 'completion_key' (or 'messages_key', if "
+    'each is a whole chat) to "chosen".'
+)
+_REMOVE_ROWS = "Remove such rows. If the field means something else, list it in 'ignore_fields'."
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,18 @@ class _Match(NamedTuple):
     names: dict[str, str]
 
 
+def _filled(matches: list[_Match], record: Mapping[str, object]) -> Iterator[_Match]:
+    """A table that mixes layouts leaves empty the columns that a row does not use."""
+    for match in matches:
+        names = [match.names[field] for field in match.convention.required if field in match.names]
+        if not all(is_blank(record[name]) for name in names):
+            yield match
+
+
+def _preference_data(sign: str, fix: str) -> str:
+    return f"this is preference data ({sign}), and only examples to imitate can be learned. {fix}"
+
+
 class Schema:
     def __init__(
         self,
@@ -70,9 +96,6 @@ class Schema:
                 "'messages_key' have no use beside it. Keep only 'completion_key'."
             )
         self._template = None if prompt_template is None else PromptTemplate(prompt_template)
-        self._template_fields = (
-            {fold(f) for f in self._template.fields} if self._template else set()
-        )
         self._ignored = frozenset(map(fold, ignored))
         self._has_chat_template = has_chat_template
         self._messages = MessageReader(self._ignored)
@@ -119,14 +142,15 @@ class Schema:
             self._matches[available] = [match for match in found if match]
         return self._matches[available]
 
-    def columns(self, available: Sequence[str]) -> list[str]:
+    def columns(self, available: Sequence[str], optional: bool = True) -> list[str]:
         """Those of a table's columns that its records are read from. Empty if they make none."""
-        for match in self._all_matches(tuple(available)):
-            return [*match.names.values(), *filter(self._is_in_template, available)]
+        for convention, names in self._all_matches(tuple(available)):
+            own = [name for f, name in names.items() if optional or f in convention.required]
+            return [*own, *filter(self._is_in_template, available)]
         return []
 
     def _is_in_template(self, name: str) -> bool:
-        return fold(name) in self._template_fields
+        return self._template is not None and self._template.reads(name)
 
     def may_read(self, name: str) -> bool:
         known = {*_KNOWN, *_VERDICTS, *_PREFERENCES, *map(fold, vars(self.names).values())}
@@ -136,7 +160,7 @@ class Schema:
         found = [str(name) for name in available]
         if {*_PREFERENCES} <= set(map(fold, found)) and not self._chosen():
             return _preference_data("it has 'chosen' and 'rejected'", _USE_CHOSEN)
-        usual = self._chosen() or [CONVENTIONS[index] for index in (2, 1, 0, 3, 5)]
+        usual = self._chosen() or [TEXT, COMPLETION, MESSAGES, ALPACA]
         wanted = [[self.names.name_of(field) for field in one.required] for one in usual]
         wanted = [names[1:] if self._template else names for names in wanted]
         options = [" with ".join(f"'{name}'" for name in names) for names in wanted]
@@ -160,78 +184,57 @@ class Schema:
         matches = self._all_matches(tuple(record))
         if not matches:
             raise RecordError(self.explain_mismatch(record))
-        # A table that mixes kinds leaves empty the columns that a row does not use.
-        filled = (
-            match
-            for match in matches
-            if not all(
-                is_blank(record.get(match.names.get(f, ""))) for f in match.convention.required
-            )
-        )
-        match = next(filled, matches[0])
+        match = next(_filled(matches, record), matches[0])
         kind, fields = self._read(match, record)
         unread = match.convention.for_chats if kind != "chat" else ()
-        used = [name for field, name in match.names.items() if field not in unread]
-        unused = {
-            fold(name): name
-            for name, value in record.items()
-            if name not in used and not is_blank(value) and not self._is_in_template(name)
-        }
-        unused = {folded: name for folded, name in unused.items() if folded not in self._ignored}
-        if kind != "text":
-            self._refuse_preferences(
-                {key: record[name] for key, name in unused.items()}, used, record
-            )
-        for folded, name in unused.items():
-            is_verdict = folded in _VERDICTS and kind != "text" and as_flag(record[name]) is False
-            notes.unused(name, folded in _MEANT_FOR_TRAINING or is_verdict)
-        if self._template is not None:
-            for name in self._template_fields - set(map(fold, record)):
+        used = {name: record[name] for field, name in match.names.items() if field not in unread}
+        for name, value in record.items():
+            if name in used or is_blank(value) or self._is_in_template(name):
+                continue
+            if (folded := fold(name)) not in self._ignored:
+                is_verdict = kind != "text" and folded in _VERDICTS and as_flag(value) is False
+                if is_verdict and fold(value) == "false":
+                    raise RecordError(_preference_data(f"'{name}' is false", _REMOVE_ROWS))
+                if kind != "text" and folded == "rejected":
+                    self._refuse_pairs(record, used)
+                notes.unused(name, folded in _MEANT_FOR_TRAINING or is_verdict)
+        for name in self._template.fields if self._template else ():
+            if fold(name) not in map(fold, record):
                 notes.warn(f"'prompt_template' asks for '{name}', which is not among the fields.")
         return kind, fields
 
-    def _refuse_preferences(
-        self, unused: Mapping[str, object], used: list[str], record: Mapping[str, object]
-    ) -> None:
-        for name in _VERDICTS:
-            if name in unused and isinstance(unused[name], (bool, str)):
-                if fold(unused[name]) == "false":
-                    fix = "Remove such rows. If the field means something else, list it in "
-                    raise RecordError(
-                        _preference_data(f"'{name}' is false", fix + "'ignore_fields'.")
-                    )
-        if all(name in unused for name in _PREFERENCES) and not self._chosen():
-            # Some data sets repeat the chosen answer in the field that is read.
-            if all(unpacked(record[name]) != unpacked(unused["chosen"]) for name in used):
+    def _refuse_pairs(self, record: Mapping[str, object], used: Mapping[str, object]) -> None:
+        name = self.names.locate("chosen", record)
+        # Some data sets repeat the chosen answer in the field that is read.
+        if name and unpacked(record[name]) not in map(unpacked, used.values()):
+            if not self._chosen():
                 raise RecordError(_preference_data("it has 'chosen' and 'rejected'", _USE_CHOSEN))
+
+    def _request_match(self, record: Mapping[str, object]) -> Optional[_Match]:
+        available = [name for name, value in record.items() if value is not None]
+        found = (self._match(one, available, True) for one in self._chosen() or CONVENTIONS)
+        matches = [match for match in found if match]
+        whole = next(_filled(self._all_matches(tuple(available)), record), None)
+        # A prompt beside a text asks for a completion.
+        if whole is not None and whole.convention is not TEXT:
+            return whole
+        return next(_filled(matches, record), next(iter(matches), None))
 
     def read_request(self, request: Mapping[str, object]) -> Reading:
         """As in training, but the answer may be absent, and the usual field names work too."""
-        record = {name: value for name, value in request.items() if value is not None}
+        record = dict(request)
         for field, name in vars(self.names).items():
             if name and field in record and self.names.locate(field, record) is None:
                 record[name] = record[field]
         if self._template is None or any(map(self._is_in_template, request)):
-            for convention in self._chosen() or CONVENTIONS:
-                if match := self._match(convention, list(record), is_request=True):
-                    return self._read(match, {**request, **record})
-        if self._chosen():
-            usual = Schema(FieldNames(), None, list(self._ignored), self._has_chat_template)
-            if any(usual._match(one, list(record), is_request=True) for one in CONVENTIONS):
-                return usual.read_request(record)
+            if match := self._request_match(record):
+                return self._read(match, record)
+        usual = Schema(FieldNames(), None, list(self._ignored), self._has_chat_template)
+        if match := usual._request_match(request):
+            return usual._read(match, request)
         own = self._template.fields if self._template else filter(None, vars(self.names).values())
+        example = "".join(f", such as {name!r}" for name in list(own)[:1])
         raise RecordError(
             "An input needs 'text', 'prompt' or 'messages', or the training data's own fields"
-            f"{''.join(f', such as {name!r}' for name in list(own)[:1])}, but this one has "
-            f"{list(request)}."
+            f"{example}, but this one has {list(request)}."
         )
-
-
-_USE_CHOSEN = (
-    "To learn the chosen answers alone, set the reader's 'completion_key' (or 'messages_key', if "
-    'each is a whole chat) to "chosen".'
-)
-
-
-def _preference_data(sign: str, fix: str) -> str:
-    return f"this is preference data ({sign}), and only examples to imitate can be learned. {fix}"

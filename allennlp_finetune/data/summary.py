@@ -2,13 +2,14 @@
 
 import itertools
 import logging
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Sequence
 
 from allennlp_finetune.data.cache import TokenStore
 from allennlp_finetune.data.errors import data_error, excerpt
-from allennlp_finetune.data.files import DataPath, Listing, identity
+from allennlp_finetune.data.files import DataPath, Listing, identity, suffix_of
 from allennlp_finetune.data.notes import Tally
 from allennlp_finetune.data.packing import Counts, Layout
 
@@ -60,6 +61,14 @@ def report_files(data_path: DataPath, listing: Listing) -> None:
         names = _some([f"{file} ({why})" for file, why in listing.left_out.items()])
         logger.warning(
             f"{data_path}: left out {names}. To read a file, name it in a list of paths."
+        )
+    # Shards are often numbered in place of a suffix.
+    kinds = Counter(re.sub(r"\d+", "N", suffix_of(file)) for file in listing.swept_up)
+    if len(kinds) > 1:
+        counts = _some([f"{n:,} {suffix or 'with no suffix'}" for suffix, n in kinds.items()])
+        logger.warning(
+            f"{data_path}: several kinds of file ({counts}) are read as data. If some are not, "
+            "narrow the path with a glob."
         )
     times = Counter(map(identity, listing.files))
     if repeated := [file for file in dict.fromkeys(listing.files) if times[identity(file)] > 1]:

@@ -19,7 +19,7 @@ from allennlp.training.learning_rate_schedulers import (
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require, require_choice
-from allennlp_finetune.training.data_checks import check_validation_data
+from allennlp_finetune.training.data_checks import check_loaders
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
@@ -116,7 +116,7 @@ def check_run(trainer: GradientDescentTrainer) -> None:
                 f"'{name}_data_path' gives no batch. Check that the file has data, and that "
                 "'drop_last' or 'max_instances' does not leave all of it out."
             )
-    check_validation_data(*loaders.values())
+    check_loaders(*loaders.values())
     if isinstance(trainer.model, TransformerLanguageModel):
         _check_language_model(trainer, list(loaders.values()))
 

@@ -1,21 +1,28 @@
 """Refuses validation data that is trained on, or that is put to the model in another way."""
 
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from allennlp.common.checks import ConfigurationError
-from allennlp.data import DataLoader
+from allennlp.data import DataLoader, DatasetReader
 
 from allennlp_finetune.data.errors import DataError, excerpt
-from allennlp_finetune.data.files import find_files, identity
+from allennlp_finetune.data.files import DataPath, find_files, identity
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.data.splitting import SplitReader, parse_split
+from allennlp_finetune.training.loaders import readers_in
 
+_OURS = (TransformerLanguageModelReader, SplitReader)
 _IF_MEANT = "If that is meant, set the reader's 'allow_overlap' to true."
 
 
-def _files_and_side(loader: DataLoader) -> tuple[dict[object, Path], Optional[str]]:
-    path, split = parse_split(loader.data_path, 0.5)
+class _Source(NamedTuple):
+    reader: DatasetReader
+    data_path: DataPath
+
+
+def _files_and_side(source: _Source) -> tuple[dict[object, Path], Optional[str]]:
+    path, split = parse_split(source.data_path, 0.5)
     try:
         files: dict[object, Path] = {identity(file): file for file in find_files(path)}
     except (DataError, OSError):  # the path means something else to its reader
@@ -23,7 +30,7 @@ def _files_and_side(loader: DataLoader) -> tuple[dict[object, Path], Optional[st
     return files, split.side if split else None
 
 
-def _check_overlap(train: DataLoader, validation: DataLoader) -> None:
+def _check_overlap(train: _Source, validation: _Source) -> None:
     (trained, train_side), (validated, validation_side) = map(_files_and_side, (train, validation))
     shared = [file for key, file in validated.items() if key in trained]
     if not shared:
@@ -56,7 +63,7 @@ def _check_overlap(train: DataLoader, validation: DataLoader) -> None:
             )
 
 
-def _check_prompts(train: DataLoader, validation: DataLoader) -> None:
+def _check_prompts(train: _Source, validation: _Source) -> None:
     first, second = train.reader.prompt_settings, validation.reader.prompt_settings
     for key in first:
         if first[key] != second[key] and validation.reader.has_prompts(validation.data_path):
@@ -67,15 +74,32 @@ def _check_prompts(train: DataLoader, validation: DataLoader) -> None:
             )
 
 
-def check_validation_data(train: DataLoader, validation: Optional[DataLoader]) -> None:
+def _innermost(reader: DatasetReader) -> DatasetReader:
+    """Ours, where one of AllenNLP's readers, such as `sharded`, wraps it."""
+    return next((one for one in readers_in(reader) if isinstance(one, _OURS)), reader)
+
+
+def check_validation_data(
+    reader: DatasetReader,
+    data_path: DataPath,
+    validation_reader: DatasetReader,
+    validation_path: Optional[DataPath],
+) -> None:
     """Other readers are left alone: many old projects validate on their training file."""
-    readers = [getattr(loader, "reader", None) for loader in (train, validation)]
-    ours = [
-        one for one in readers if isinstance(one, (TransformerLanguageModelReader, SplitReader))
-    ]
-    if not ours or not all(hasattr(loader, "data_path") for loader in (train, validation)):
+    readers = _innermost(reader), _innermost(validation_reader)
+    ours = [one for one in readers if isinstance(one, _OURS)]
+    if not ours or validation_path is None:
         return
-    if all(isinstance(reader, TransformerLanguageModelReader) for reader in readers):
-        _check_prompts(train, validation)
-    if not any(reader.allow_overlap for reader in ours):
-        _check_overlap(train, validation)
+    sources = _Source(readers[0], data_path), _Source(readers[1], validation_path)
+    if all(isinstance(one, TransformerLanguageModelReader) for one in (reader, validation_reader)):
+        _check_prompts(*sources)
+    if not any(one.allow_overlap for one in ours):
+        _check_overlap(*sources)
+
+
+def check_loaders(train: DataLoader, validation: Optional[DataLoader]) -> None:
+    """For a trainer that a program builds, with no config."""
+    if validation is not None and all(hasattr(one, "data_path") for one in (train, validation)):
+        check_validation_data(
+            train.reader, train.data_path, validation.reader, validation.data_path
+        )

@@ -246,3 +246,52 @@ class TestChats:
         for key in ("initial_validation_loss", "initial_validation_tokens"):
             assert runs.metrics("packed")[key] == pytest.approx(runs.metrics("apart")[key])
         assert len(rows(reader(packing=True), path)) < 12
+
+
+def test_nothing_is_lost_between_the_ends_of_a_text_or_in_a_tool_with_no_name():
+    cuts = "{{ m.content.split('</think>')[0] }}{{ m.content.split('</think>')[-1] }}"
+    with pytest.raises(DataError, match="drops 'content' of message 1"):
+        show([user("a"), assistant("<think>a</think>b</think>c")], template(content=cuts))
+    with pytest.raises(DataError, match="drops 'tools'"):
+        show(
+            {"messages": [user("a"), assistant("b")], "tools": [{"type": "web"}]},
+            tiny.CHAT_TEMPLATE,
+        )
+
+
+def test_a_turn_of_calls_keeps_its_other_fields():
+    call = {"name": "boil", "arguments": {"litres": 2}}
+    assert show([CALL[0], {"role": "tool_call", "tool_calls": [call]}]) == LEARNED_CALL
+    turn = {"from": "function_call", "value": json.dumps(call), "reasoning_content": "hm"}
+    assert "«<think>hm</think>so[boil" in show([user("a"), assistant("so"), turn])[0]
+    source = template(content="{{ m.speakerName }}{{ m.content }}")
+    assert show([user("a", speakerName="Al:"), assistant("b")], source)[0].startswith("user Al:a")
+
+
+def test_a_template_that_prints_an_unwrapped_call_gets_a_wrapped_one():
+    either = "{% for c in m.tool_calls %}{{ c.function | tojson if c.function else c }}{% endfor %}"
+    flat = assistant("", tool_calls=[{"name": "f", "arguments": {"a": 1}}])
+    assert (
+        '«{"name": "f", "arguments": {"a": 1}}'
+        in show([user("a"), flat], template(calls=either))[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "extra", [{"weight": 0}, {"train": False}, {"thought": True}, {"image": "a"}]
+)
+def test_a_part_that_is_more_than_text_is_refused(extra):
+    parts = [{"type": "text", "text": "9", **extra}, {"type": "text", "text": "7"}]
+    with pytest.raises(DataError, match=f"line 1: .*a part with '{next(iter(extra))}'"):
+        show([user("a"), assistant(parts)])
+
+
+def test_arguments_that_are_cut_off_or_encoded_twice():
+    assert show([CALL[0], calling("boil", json.dumps('{"litres": 2}'))]) == LEARNED_CALL
+    with pytest.raises(DataError, match="line 1: .*arguments .* not valid JSON"):
+        show([CALL[0], calling("boil", '{"litres": 2')])
+
+
+def test_an_added_word_cannot_end_a_turn_right_after_another_word(caplog):
+    show([user("a"), assistant("cat")], template(end="EOT"), added_tokens=["EOT"])
+    assert "will not learn to stop" in caplog.text

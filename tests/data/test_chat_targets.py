@@ -182,6 +182,7 @@ def test_a_chat_that_opens_with_a_reply():
     assert show([assistant("a"), *TWO_TURNS[:2]]) == [
         "assistant «a<|end|>» user a<|end|> assistant «7<|end|>» "
     ]
+    assert show([assistant("end")], template(prompt="")) == ["assistant «end<|end|>» "]
 
 
 @pytest.mark.parametrize("extra", [{"id": 1}, {"tool_calls": []}, {"refusal": None, "name": ""}])

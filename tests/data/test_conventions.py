@@ -11,7 +11,7 @@ from allennlp.predictors import Predictor
 from allennlp_finetune.data.errors import DataError
 from tests import runs, tiny
 from tests.data.chats import assistant, calling, chat_reader, result, show, shown, user
-from tests.data.reading import reader, targets, write
+from tests.data.reading import reader, rows, targets, write
 
 ALPACA = {"instruction": "Add.", "input": "2+5", "output": "7"}
 EOS = "<|endoftext|>"
@@ -144,8 +144,9 @@ def saved_in_every_format(records):
         [{"prompt": [user("a")], "completion": [assistant("7")]}] * 2,
         [{"prompt": "a", "completion": "b"}, {"messages": [user("a"), assistant("7")]}],
         [ALPACA, {"instruction": "Count.", "output": "1"}],
+        [{"prompt": "a", "completion": [{"weight": 0, **assistant("9")}, assistant("7")]}] * 2,
     ],
-    ids=["calls", "trl", "mixed", "alpaca"],
+    ids=["calls", "trl", "mixed", "alpaca", "listed completion"],
 )
 def test_the_storage_format_never_changes_a_record(records):
     expected = shown(chat_reader(), runs.write_records("a.jsonl", records))
@@ -202,3 +203,80 @@ def test_the_predictor_applies_the_prompt_template():
     assert predictor.predict(q="the") == predictor.predict(prompt="big the")
     with pytest.raises(ValueError, match="such as 'q', but this one has .'question'"):
         predictor.predict(question="the")
+
+
+@pytest.mark.current
+def test_arrows_json_columns_and_short_floats():
+    import pyarrow.parquet
+
+    text = pyarrow.json_()
+    completion = pyarrow.array(['"seven"', "1.10"]).cast(text)
+    prompt = pyarrow.array([1.1, 2.5], pyarrow.float32())
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": prompt, "completion": completion}), "a")
+    assert shown(reader(), "a") == [f"1.1«seven{EOS}»", f"2.5«1.10{EOS}»"]
+    contents = pyarrow.array(['"a"', '[{"type": "text", "text": "7"}]']).cast(text)
+    turns = pyarrow.StructArray.from_arrays([["user", "assistant"], contents], ["role", "content"])
+    messages = pyarrow.ListArray.from_arrays([0, 2], turns)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": messages}), "b")
+    assert targets(reader(), "b") == ["7<|end|>"]
+
+
+@pytest.mark.parametrize("prompt", ['[{"value": 3}] from JSON:', '[{"role": "admin", "id": 3}]'])
+def test_a_prompt_that_only_starts_like_messages_is_text(prompt):
+    assert read({"prompt": prompt, "completion": "b"}) == [f"{prompt}«b{EOS}»"]
+
+
+def test_messages_as_numpy_prints_them_are_refused():
+    with pytest.raises(DataError, match="'prompt' is .*must be a JSON list"):
+        read({"prompt": f"[{user('a')}\n {user('b')}]", "completion": "b"})
+
+
+def test_a_table_may_leave_off_a_last_cell_that_is_optional():
+    path = write("a.csv", "prompt,completion,system\na, cat\n")
+    assert targets(reader(), path) == [f" cat{EOS}"]
+
+
+@pytest.mark.current
+@pytest.mark.parametrize(
+    "source, expected",
+    [
+        ("{{ range }} {{ record.values }} {{ record[ 'due date' ] }}", "r v May"),
+        ("{% for key in ['range', 'values'] %}{{ record[key] }}{% endfor %}", "rv"),
+        ("{{ record.get('values') }}{{ record.get('other', '!') }}", "v!"),
+        ("{% for one in choices %}{{ one }};{% endfor %}{{ choices[1] }}", "ab;cd;cd"),
+        ("{{ choices | join('/') }}{{ choices | length }}", "ab/cd2"),
+        ("{{ meta.b }}{% if hard %}hard{% endif %}{% if count %}some{% endif %}", "c"),
+        ("{% for n in range(2) %}{{ values }}{% endfor %}", None),
+    ],
+)
+def test_a_prompt_template_sees_the_same_values_in_every_format(source, expected):
+    record = {"range": "r", "values": "v", "due date": "May", "choices": ["ab", "cd"]}
+    record.update(meta={"a": None, "b": "c"}, hard=False, count=0, completion="z")
+    if expected is None:
+        del record["range"]
+    for path in saved_in_every_format([record]):
+        assert shown(reader(prompt_template=source), path) == [f"{expected or 'vv'}«z{EOS}»"], path
+    assert read(record, prompt_template="a{{ meta.a }}") == [f"a«z{EOS}»"]
+
+
+@pytest.mark.current
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "p", "conversations": [user("a"), assistant("b")]},
+        {"prompt": "p", "instruction": "a", "output": "b"},
+        {"messages": [], "prompt": "a", "completion": "b"},
+        {"text": "", "instruction": "a", "output": "b"},
+    ],
+)
+def test_a_request_is_read_by_the_layout_that_training_picks(record):
+    the_reader = reader()
+    (instance,) = the_reader.instances_of(the_reader.request_fields(record))
+    ((ids, _),) = rows(the_reader, runs.write_records("a.jsonl", [record]))
+    assert instance["input_ids"].tensor.tolist() == ids
+
+
+@pytest.mark.parametrize("name", ["train", "masked", "loss_mask", "tool_calls", "system_message"])
+def test_a_records_own_flags_get_a_warning(name, caplog):
+    read({"prompt": "a", "completion": "b", name: 0})
+    assert f"'{name}' looks meant for training" in caplog.text

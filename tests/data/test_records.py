@@ -202,3 +202,8 @@ def test_the_tokenizer_gets_long_records_in_bounded_batches(records, monkeypatch
     found = targets(the_reader, runs.write_records("a.jsonl", records))
     assert max(sizes) < 2**20 < sum(sizes)
     assert found[-1].lstrip().partition("<|end")[0] == records[-1]["completion"].lstrip()
+
+
+def test_a_whole_file_that_ends_in_its_eos_gets_no_second():
+    the_reader = reader(document="file", parse_special_tokens=True)
+    assert targets(the_reader, write("a.txt", "the cat<|endoftext|> \n")) == [" cat<|endoftext|>"]

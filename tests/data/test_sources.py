@@ -98,6 +98,7 @@ def test_each_format_however_it_was_saved(name):
         ("a.json", CLEAN["a.json"].replace("}\n]", "},\n]")),
         ("a.json", CLEAN["a.json"].replace('"id": 0', '"id": NaN')),
         ("a.jsonl.zst", compressed("zst", CLEAN["a.jsonl"].encode())),
+        ("pzstd.jsonl.zst", b"P*M\x18\0\0\0\0" + compressed("zst", CLEAN["a.jsonl"].encode())),
         ("unpacked_by_a_browser.jsonl.gz", CLEAN["a.jsonl"]),
         ("a.txt", table()),
         ("a.csv", "Text\n" + table()),
@@ -146,6 +147,8 @@ def test_the_keys_that_an_ambiguous_header_asks_for():
     path = write("a.csv", "sentence\nthe cat\nText\nthe bird\n")
     assert documents(path, text_key="sentence") == ["the cat", "Text", "the bird"]
     assert documents(path, header_line=3) == ["the bird"]
+    with pytest.raises(DataError, match="b.csv: 'header_line' is 3, but"):
+        documents([path, write("b.csv", "text\ncat\n")], header_line=3)
     path = write("a.txt", "Text,more\nthe cat, sat\n")
     assert documents(path, format="text") == ["Text,more", "the cat, sat"]
     assert documents(path, format="csv") == ["the cat"]
@@ -174,7 +177,10 @@ def test_files_that_are_named_or_alone_in_a_folder_are_data(caplog):
     assert documents(["d", "d/a.txt~"]) == ["d/a.txt", "d/a.txt~"]
     assert documents("code") == ["code/a.py"] and documents("d/*~") == ["d/a.txt~"]
     assert "left out" not in caplog.text
-    assert documents("t") == ["cat"]
+    assert documents("t") == ["cat"] and "several kinds" not in caplog.text
+    write("t/todo.txt", "dog")
+    assert "dog" in documents("t")
+    assert "several kinds of file (1 .jsonl, 1 .md, 1 .txt)" in caplog.text
     assert documents(["d/a.txt", "./d/a.txt"]) == ["d/a.txt"] * 2
     assert "read more than once" in caplog.text
 
@@ -257,6 +263,13 @@ def test_quotes_as_plain_text():
         ("a.csv", "sentence\nthe cat\na dog\nText\nthe bird\n", "ambiguous.*'header_line' to 4"),
         ("a.csv", "sentence\nthe cat\n\ntext\nthe bird\n", "ambiguous.*'text_key'"),
         ("a.csv", "the cat\ntext\nthe bird\n", "the header is ambiguous"),
+        ("a.csv", "#,sentence\n1,Text\n2,the bird", "the header is ambiguous"),
+        ("a.csv", "id,sentence\r\r\n1,Text\r\r\n2,the bird", "the header is ambiguous"),
+        ("a.csv", "sentence\r\r\nText\r\r\nthe bird", "the header is ambiguous"),
+        ("a.csv", "id,body,note\n1,cat\na,Text,x\nb,the bird,y", "the header is ambiguous"),
+        ("a.csv", "My id,The body\n\n1,Text\n2,the bird", "the header is ambiguous"),
+        ("a.csv", "A review\nthe cat\n\nText\nthe bird", "the header is ambiguous"),
+        ("a.txt", "Text,\nHello, world\n", "'format'"),
         ("a.txt", "Text,more\nthe cat, sat\n", "line 1: 'Text,more' could be text.*'format'"),
         ("a.txt", "\nText\tmore\nthe cat\tsat\n", "line 2: .*'format'"),
         ("notes", "more;text\nthe cat; sat\n", "'format'"),
@@ -314,5 +327,11 @@ def test_json_is_read_alike_at_any_block_size(values, block, as_array):
     lines = [json.dumps(value) for value in values]
     content = "[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines)
     with replaced(json_values, "_PIECE_CHARACTERS", block):
-        found = list(json_values.read_json_values(write("a.json", content), None))
+        found = list(json_values.read_json_values(Path(write("a.json", content)), None))
     assert found == list(enumerate(values, 1))
+
+
+@pytest.mark.parametrize("text", ["a\rb\rc", "你好 世界", "ΑΒΓ δεζ", "今天天气很好\n上山\n"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_the_byte_order_of_a_short_text_with_no_mark(text, encoding):
+    assert documents(write("a.txt", text.encode(encoding))) == text.splitlines()

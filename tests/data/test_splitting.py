@@ -127,3 +127,14 @@ def test_the_split_reader_does_the_same_for_a_stock_reader():
     ]
     assert [len(side) for side in sides] == [36, 4, 40]
     assert sorted(sides[0] + sides[1]) == sorted(sides[2]) == sorted(tiny.sentences(40))
+
+
+@pytest.mark.parametrize("wrapper", ["simple loader", "sharded reader"])
+def test_overlap_is_refused_behind_allennlps_own_parts(wrapper):
+    config = runs.lm_config({"validation_data_path": "train.txt"})
+    if wrapper == "simple loader":
+        config["data_loader"]["type"] = "simple"
+    else:
+        config["dataset_reader"] = {"type": "sharded", "base_reader": config["dataset_reader"]}
+    with pytest.raises(ConfigurationError, match="both read the same documents"):
+        runs.build(config)

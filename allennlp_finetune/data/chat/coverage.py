@@ -9,9 +9,8 @@ from allennlp_finetune.data.chat.template import MARK, Chat, ChatTemplate, mark
 from allennlp_finetune.data.errors import RecordError
 
 # Templates look for tags such as </think> in a text, so a mark goes beside none.
-_FIRST_WORD = re.compile(r"(?:\s|<[^<>\s]{1,40}>)*")
-_LAST_WORD = re.compile(r"(?:\s|>[^<>\s]{1,40}<)*")
-_LONGEST_EDGE = 1000
+_TAGS = re.compile(r"((?:<[^<>\s]{1,40}>\s*)+)")
+_MOST_TAGS = 100
 
 
 class _Marker:
@@ -24,13 +23,14 @@ class _Marker:
         return mark(len(self.places) - 1)
 
     def text(self, text: str, index: int, field: str, may_lose_start: bool = False) -> str:
-        """Both ends get a mark, since a template may cut off either."""
-        start = len(_FIRST_WORD.findall(text[:_LONGEST_EDGE])[0])
-        stop = len(text) - len(_LAST_WORD.findall(text[: -_LONGEST_EDGE - 1 : -1])[0])
-        if start >= stop:
-            return text + self.new(index, field) if text.strip() else text
-        first = "" if may_lose_start else self.new(index, field)
-        return text[:start] + first + text[start:stop] + self.new(index, field) + text[stop:]
+        """Each stretch between tags gets a mark at both ends, since a template may cut any off."""
+        parts = _TAGS.split(text.strip(), _MOST_TAGS)
+        worded = [place for place in range(0, len(parts), 2) if parts[place]]
+        for place in worded[-1:] if may_lose_start else worded:
+            parts[place] = self.new(index, field) + parts[place] + self.new(index, field)
+        if text.strip() and not worded:
+            parts.append(self.new(index, field))
+        return "".join(parts)
 
     def call(self, call: JsonDict, index: int) -> JsonDict:
         function = function_of(call)
@@ -44,8 +44,9 @@ class _Marker:
         return with_function(call, name=name, arguments=arguments)
 
     def tool(self, tool: JsonDict) -> JsonDict:
-        name = function_of(tool).get("name")
-        return tool if name is None else with_function(tool, name=f"{name}{self.new(-1, 'tools')}")
+        function = function_of(tool)
+        key = "name" if "name" in function else next(iter(function), "name")
+        return with_function(tool, **{key: f"{function.get(key)}{self.new(-1, 'tools')}"})
 
     def message(self, message: JsonDict, index: int) -> JsonDict:
         # The reasoning of a reply that is only context is one that inference would drop too.

@@ -23,7 +23,14 @@ class Endings:
         """The tokens that a template can mark a turn with."""
         special = zip(self._tokenizer.all_special_tokens, self._tokenizer.all_special_ids)
         tokens = {**self._tokenizer.get_added_vocab(), **dict(special)}
-        return {text: token for text, token in tokens.items() if text.strip()}
+        # An added word is no token where the template puts it right after a reply's last word.
+        after, added = self._after_reply(), self._tokenizer.added_tokens_decoder
+        return {
+            text: token
+            for text, token in tokens.items()
+            if text.strip()
+            and not (after.startswith(text) and token in added and added[token].single_word)
+        }
 
     @cached_property
     def token_pattern(self) -> re.Pattern[str]:
@@ -95,7 +102,7 @@ class Endings:
         opener = "" if self.own_tokens else self._opener("user").strip()
         if self.own_tokens or opener == self._tokenizer.eos_token:
             return None
-        fix = "End replies with {{ eos_token }}, or put your end marker in 'added_tokens'."
+        fix = "End replies with {{ eos_token }}, or put a marker like <end> in 'added_tokens'."
         if opener:
             return (
                 f"the chat template has no token that ends a reply, so {opener}, which opens the "

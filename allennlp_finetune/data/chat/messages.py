@@ -5,6 +5,7 @@ objects, `reasoning_content`, a `weight` of 0 or 1, and any other field that its
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Mapping
 
@@ -33,6 +34,9 @@ _ROLE_SYNONYMS = {
 _LEARN_FLAGS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 _SKIP_FLAGS = ("masked",)
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
+_NOT_TEXT = ("thought", "image", "image_url", "audio", "video")
+_OWN_FIELDS = {"role", "content", "from", "value", "name", "tool_calls", "function_call"}
+_OWN_FIELDS.update(REASONING_FIELDS, _LEARN_FLAGS, _SKIP_FLAGS)
 _MESSAGE = '{"role": "user", "content": "..."}'
 _CALL = '{"name": "...", "arguments": {...}}'
 
@@ -43,6 +47,11 @@ def untrained(message: JsonDict) -> JsonDict:
 
 def is_trained(message: JsonDict) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def is_message(value: object) -> bool:
+    fields = {fold(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+    return fold(fields.get("role", fields.get("from"))) in (*_ROLES, *_ROLE_SYNONYMS)
 
 
 def function_of(call_or_tool: JsonDict) -> JsonDict:
@@ -71,14 +80,33 @@ def _call(value: object, place: str) -> JsonDict:
         raise RecordError(f"{place} is {excerpt(value)}, but must look like {_CALL}.")
     given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
     arguments: object = next((one for one in given if not is_blank(one)), {})
-    # A string that is no JSON stays one: some tools take code or free text.
-    return with_function(call, arguments=unpacked(arguments))
+    if isinstance(arguments, str) and arguments.startswith('"{'):  # encoded twice
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    arguments = unpacked(arguments)
+    # Any other string stays one: some tools take code or free text.
+    if isinstance(arguments, str) and arguments.lstrip().startswith('{"'):
+        raise RecordError(
+            f"{place} has the arguments {excerpt(arguments)}, which are not valid JSON. Correct "
+            "them, or take this chat out of the data."
+        )
+    return with_function(call, arguments=arguments)
+
+
+def _part_text(part: JsonDict, place: str) -> str:
+    flags = [key for key in _LEARN_FLAGS if as_flag(part.get(key)) is False]
+    for key in flags + [key for key in (*_SKIP_FLAGS, *_NOT_TEXT) if part.get(key)]:
+        raise RecordError(
+            f"'{place}' has a part with '{key}': {excerpt(part[key])}, but parts are joined and "
+            "learned as one text. Remove the part, or make it a field or a message of its own."
+        )
+    return checked_text(part["text"], place)
 
 
 def _content(value: object, role: str, place: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         if all(part.get("type") in _TEXT_PARTS and "text" in part for part in value):
-            return "".join(checked_text(part["text"], place) for part in value)
+            return "".join(_part_text(part, place) for part in value)
         if role == "tool":
             return json.dumps(value, ensure_ascii=False)
         kinds = sorted({str(part.get("type")) for part in value} - {"text"})
@@ -112,7 +140,11 @@ class MessageReader:
     def _message(self, value: object, place: str) -> tuple[JsonDict, bool]:
         """The message, and whether it was a turn that holds nothing but calls."""
         given = checked_object(value, place, _MESSAGE)
-        fields = {fold(key): item for key, item in given.items() if item is not None}
+        fields = {
+            fold(key) if fold(key) in _OWN_FIELDS else key: item
+            for key, item in given.items()
+            if item is not None
+        }
         if "from" in fields and "role" not in fields:  # the ShareGPT layout
             fields = {"role": fields.pop("from"), "content": fields.pop("value", None), **fields}
         named, content = fields.pop("role", None), fields.pop("content", None)
@@ -123,9 +155,11 @@ class MessageReader:
                 f"A message looks like {_MESSAGE}, with one of the roles {', '.join(_ROLES)}."
             )
         is_call = fold(named) in _CALL_ROLES
-        if is_call:
+        if is_call and not is_blank(content):
             fields["tool_calls"], content = content, ""
-        fields = {k: v for k, v in fields.items() if k not in self.ignored and not is_blank(v)}
+        fields = {
+            k: v for k, v in fields.items() if fold(k) not in self.ignored and not is_blank(v)
+        }
         calls = [
             _call(call, f"{place}.{key}")
             for key in ("tool_calls", "function_call")
@@ -146,9 +180,12 @@ class MessageReader:
         for index, item in enumerate(checked_list(value, name)):
             message, is_call = self._message(item, f"{name}[{index}]")
             last = messages[-1] if messages else {"role": None}
-            if is_call and last["role"] == "assistant" and is_trained(last) == is_trained(message):
+            clashes = (last.keys() & message.keys()) - {"role", "content", "tool_calls", "weight"}
+            fits = last["role"] == "assistant" and is_trained(last) == is_trained(message)
+            if is_call and fits and not clashes:
                 # ShareGPT writes a reply's words and each of its calls as turns of their own.
-                last["tool_calls"] = last.get("tool_calls", []) + message.get("tool_calls", [])
+                calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+                messages[-1] = {**message, **last, **({"tool_calls": calls} if calls else {})}
             else:
                 messages.append(message)
         return messages

@@ -50,8 +50,10 @@ class Replies:
     def _opening_reply(self, chat: Chat) -> tuple[str, str]:
         """Inference never starts from no turn at all, so the reply's own header is the context."""
         text, prompt = self._template.render(chat), self._generation_prompt
-        words = chat.messages[0]["content"].strip()
-        start = max(0, text.rfind(words)) if words else len(text)
+        start, (reply,) = len(text), chat.messages
+        if reply["content"].strip():
+            marked = chat._replace(messages=[{**reply, "content": mark(0) + reply["content"]}])
+            start = max(0, self._template.render(marked).find(mark(0)))
         if prompt and prompt in text[:start]:
             start = text.rindex(prompt, 0, start) + len(prompt)
         return text[:start], text[start:]

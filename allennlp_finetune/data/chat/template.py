@@ -122,7 +122,7 @@ class ChatTemplate:
                         chat, invites_reply=chat.messages[-1]["role"] != "assistant"
                     )
                     # Braces and single quotes are Python's print of an object, and no format.
-                    is_printed = re.search(r"'(key|text)': '" + MARK.pattern, text)
+                    is_printed = re.search(r"'(name|key|text)': '" + MARK.pattern, text)
                     if set(MARK.findall(text)) >= set(MARK.findall(str(chat))) and not is_printed:
                         self._forms[question] = form
                         break

@@ -2,13 +2,16 @@
 
 import datetime
 import decimal
+import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator
 
+import numpy as np
 from allennlp.common.util import JsonDict
 
 from allennlp_finetune.data.errors import data_error
+from allennlp_finetune.data.records import parse_json
 from allennlp_finetune.data.schema import Schema
 
 if TYPE_CHECKING:
@@ -17,17 +20,26 @@ if TYPE_CHECKING:
 _BATCH_ROWS = 64
 
 
-def _as_json(value: object) -> object:
-    """Arrow gives each object in a column the keys of all the others, with null values."""
-    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):
-        value = dict(value)  # a map comes as pairs
+def _as_json(value: object, kind: "pyarrow.DataType") -> object:
+    """The value as it was before Arrow typed it."""
+    import pyarrow
+
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_json(value)  # how Hugging Face data sets store a field of mixed types
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items() if item is not None}
+        # Each object in a column has been given the keys of all the others, with null values.
+        present = (field for field in kind if value[field.name] is not None)
+        return {field.name: _as_json(value[field.name], field.type) for field in present}
+    if isinstance(value, list) and pyarrow.types.is_map(kind):
+        return {key: _as_json(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
-        return list(map(_as_json, value))
+        return [_as_json(item, kind.value_type) for item in value]
+    if isinstance(value, float) and not math.isnan(value):
+        return float(str(np.float32(value))) if pyarrow.types.is_float32(kind) else value
     if isinstance(value, (decimal.Decimal, datetime.date, datetime.time)):
         return str(value)
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return None if isinstance(value, float) else value
 
 
 def _batches(path: Path, file_format: str) -> Iterator["pyarrow.RecordBatch"]:
@@ -61,14 +73,14 @@ def read_arrow(path: Path, file_format: str, schema: Schema) -> Iterator[tuple[i
                 rows = batch.slice(start, _BATCH_ROWS)
                 # Of a column that no record reads, such as images, only its presence matters.
                 columns = {
-                    name: column.to_pylist()
+                    name: [_as_json(value, column.type) for value in column.to_pylist()]
                     if schema.may_read(name)
                     else [is_set or None for is_set in column.is_valid().to_pylist()]
                     for name, column in zip(rows.schema.names, rows.columns)
                 }
                 for values in zip(*columns.values()):
                     number += 1
-                    yield number, dict(zip(columns, map(_as_json, values)))
-    except (pyarrow.ArrowException, OSError) as error:
+                    yield number, dict(zip(columns, values))
+    except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
         problem = f"this is no whole {file_format.title()} file ({error})."
         raise data_error(path, None, problem) from None

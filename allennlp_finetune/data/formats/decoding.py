@@ -21,8 +21,10 @@ _WIDE = ("utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be")
 def _decompressed(path: Path) -> Iterator[BinaryIO]:
     try:
         # Without the name, xopen goes by the content: browsers unpack a .gz and keep its name.
-        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
-            yield file
+        with open(os.open(path, os.O_RDONLY), "rb") as raw:
+            # It does not know the frame that pzstd starts with.
+            with xopen(raw, "rb", threads=0, format={".zst": "zst"}.get(path.suffix)) as file:
+                yield file
     except DataError:
         raise
     except Exception as error:  # each decompressor has error types of its own
@@ -40,9 +42,10 @@ def _encoding_of(start: bytes, given: Optional[str]) -> str:
     if known is not None or b"\0" not in start:
         return known or "utf-8"
     # Almost any bytes are valid UTF-16, and charset_normalizer takes some cp1252 and GBK for it.
-    # A true reading keeps the line ends.
-    ends = start.count(b"\n")
-    likely = [name for name in _WIDE if 2 * start.decode(name, "ignore").count("\n") >= ends]
+    # A true reading keeps the line ends, or else the spaces.
+    gap = next((gap for gap in "\n\r " if gap.encode() in start), " ")
+    least = start.count(gap.encode()) / 2
+    likely = [name for name in _WIDE if start.decode(name, "ignore").count(gap) >= least]
     best = charset_normalizer.from_bytes(start, cp_isolation=["utf_8", *likely], threshold=9).best()
     return best.encoding.replace("_", "-") if best else "utf-8"
 

@@ -61,11 +61,15 @@ def read_delimited(
         read_lines(path, options.encoding, _ADVICE),
     )
     top = list(itertools.islice(lines, 1 if options.header_line else HEADER_SEARCH_LINES))
+    if not top and options.header_line:
+        problem = f"'header_line' is {options.header_line}, but the file ends before that."
+        raise data_error(path, None, f"{problem} Give all files their header on the same line.")
     if not top:
         return
     header = _header_in(path, [item for item in top if item[1].strip()], delimiters, schema)
     if header.line > top[0][0]:
-        notes.remark(f"the header is on line {header.line}; the lines above it are skipped.")
+        skipped = f"the lines above it, from {excerpt(top[0][1])}, are skipped"
+        notes.remark(f"the header is on line {header.line}; {skipped}.")
 
     body = itertools.chain((item for item in top if item[0] > header.line), lines)
     unstripped = next(csv.reader([dict(top)[header.line]], delimiter=header.delimiter))
@@ -77,7 +81,7 @@ def read_delimited(
         skipinitialspace=header.cells != unstripped,
         strict=True,
     )
-    last_read = max(map(header.cells.index, schema.columns(header.cells)))
+    last_read = max(map(header.cells.index, schema.columns(header.cells, optional=False)))
     names = [cell or f"column {index}" for index, cell in enumerate(header.cells, 1)]
     folded_header = [fold(cell) for cell in header.cells]
     while (row := _next_row(rows, path, line := header.line + rows.line_num + 1)) is not None:

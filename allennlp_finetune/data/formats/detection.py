@@ -21,7 +21,7 @@ _UNREADABLE = {
 }
 _BINARY = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-_BOOKKEEPING = re.compile(r"(\w+_)?(id|idx|index|labels?)|")
+_BOOKKEEPING = re.compile(r"(\w+_)?(id|idx|index|labels?)")
 
 
 def _is_table(first: str, is_wide: bool, schema: Schema) -> bool:
@@ -30,7 +30,8 @@ def _is_table(first: str, is_wide: bool, schema: Schema) -> bool:
         has_tabs = header.delimiter == "\t"
         if len(header.cells) == 1 or (" " in first and not has_tabs):
             return False  # prose has no row of bare names
-        others = [cell for cell in header.cells if cell not in schema.columns(header.cells)]
+        named = header.cells[not header.cells[0] :]  # pandas leaves its index with no name
+        others = [cell for cell in named if cell not in schema.columns(header.cells)]
         # Excel saves "Unicode text" as a table with tabs, in UTF-16.
         if (has_tabs and is_wide) or all(_BOOKKEEPING.fullmatch(fold(cell)) for cell in others):
             return True

@@ -8,6 +8,7 @@ from allennlp_finetune.data.errors import RecordError, excerpt
 from allennlp_finetune.data.schema import Schema
 
 DELIMITERS = (",", ";", "\t", "|")
+_NAME = re.compile(r"[^\W\d][\w-]*|#|")
 
 Lines = Sequence[tuple[int, str]]
 
@@ -40,22 +41,26 @@ def candidates(lines: Lines, delimiters: Sequence[str], schema: Schema) -> list[
     return found
 
 
-def _could_be_data(above: Lines, header: Header) -> bool:
+def _could_be_data(lines: Lines, header: Header) -> bool:
     """Whether the lines above could be the table's top, and `header` a row that holds the word."""
-    rows = {
-        number: Header(number, header.delimiter, cells)
-        for number, line in above
-        if any(cells := split_cells(line, header.delimiter)) and not re.match("(?i)#|sep=.$", line)
-    }
-    if header.width > 1:
-        full = [
-            n for n, row in rows.items() if len(row.cells) == len(header.cells) and row.width > 1
-        ]
-        return len(full) > 1 or header.line - 1 in full
-    if len(rows) <= 1 or header.line - 1 in rows:
-        return header.line - 1 in rows
-    # Any line fits a single column. Only a phrase with a few notes below it is surely a title.
-    return len(rows) > 4 or " " not in rows[min(rows)].cells[0].strip()
+    cells = ((number, split_cells(line, header.delimiter)) for number, line in lines)
+    every = {number: Header(number, header.delimiter, row) for number, row in cells if any(row)}
+    rows = [
+        row
+        for row in every.values()
+        if row.line < header.line and not re.match(r"(?i)#\s*\w|sep=", row.cells[0])
+    ]
+    # An empty line sets a title off, unless every line has one after it.
+    is_set_off = header.line - 1 not in [row.line for row in rows] and (
+        header.line + 1 in every or header.line == max(every)
+    )
+    if header.width == 1:  # any line fits a single column
+        return bool(rows) and (len(rows) > 1 or not is_set_off)
+    if any(row.width > 1 for row in rows) and any(cell.isdigit() for cell in header.cells):
+        return True
+    full = [row for row in rows if len(row.cells) == len(header.cells) and row.width > 1]
+    has_names = any(all(map(_NAME.fullmatch, row.cells)) for row in full)
+    return len(full) > 1 or has_names or (bool(full) and full[0] == rows[-1] and not is_set_off)
 
 
 def find_header(lines: Lines, delimiters: Sequence[str], schema: Schema) -> Optional[Header]:
@@ -72,7 +77,7 @@ def find_header(lines: Lines, delimiters: Sequence[str], schema: Schema) -> Opti
         and (len(found[0].cells) > 1 or all(len(cell.split()) < 2 for cell in header.cells))
     )
     header = found[0] if found[0].width > 1 else next(wider, found[0])
-    if _could_be_data([item for item in lines if item[0] < header.line], header):
+    if _could_be_data(lines, header):
         raise RecordError(
             f"the header is ambiguous. It could be this line, {excerpt(lines[0][1])}, or line "
             f"{header.line}, {excerpt(dict(lines)[header.line])}. If it is this one, name its "

@@ -122,10 +122,15 @@ def read_json_values(path: Path, encoding: Optional[str]) -> Iterator[tuple[int,
     for line, piece in pieces:
         if not piece.strip():
             continue
+        while piece[0] == "{" and piece[-1] != "\n" and len(piece) <= MAX_RECORD_CHARACTERS:
+            if (rest := next(pieces, None)) is None:
+                break
+            piece += rest[1]  # a long line
         value = None
         with suppress(ValueError):
             value = parse_json(piece)
-        if not isinstance(value, (dict, str)):  # not a record to a line, from here on
+        is_whole = isinstance(value, (dict, str)) and len(piece) <= MAX_RECORD_CHARACTERS + 1
+        if not is_whole:  # not a record to a line, from here on
             yield from _streamed(path, _lexemes(path, itertools.chain([(line, piece)], pieces)))
             return
         yield line, value

@@ -24,7 +24,7 @@ from allennlp_finetune.data.records import Record, checked_text
 
 _ALWAYS_READ = {"role", "content", "weight", "tool_calls", "reasoning_content"}
 _MEANT_FOR_TRAINING = re.compile(
-    r"(?!.*_id$).*(train|learn|mask|loss|weight|tool|call|think|thought|reasoning|refusal)"
+    r"(?!.*_id$).*(?i:train|learn|label|mask|loss|weight|tool|call|think|thought|reasoning|refusal)"
 )
 
 

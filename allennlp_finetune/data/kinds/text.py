@@ -40,13 +40,13 @@ class TextKind:
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
         for line, _, fields in records:
             text = fields["text"]
-            if isinstance(text, str):
-                pieces = self._encoder.cut(
-                    Piece(self._framing.without_outer_space(text), True, line)
-                )
-            else:
-                pieces = self._encoder.cut(Piece("", True, line), text)
-            for piece in pieces:
+            whole, blocks = (text, None) if isinstance(text, str) else ("", text)
+            for piece in self._encoder.cut(Piece(whole, True, line), blocks):
+                if self._framing.text.parses_special_tokens:
+                    edges = piece.is_first, piece.line is not None
+                    piece = piece._replace(
+                        text=self._framing.without_outer_space(piece.text, *edges)
+                    )
                 note_spelled_tokens(piece.text, self._framing.text, notes)
                 yield piece
 
