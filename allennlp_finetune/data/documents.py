@@ -134,6 +134,7 @@ class DocumentEncoder:
 
     def encode(self, pieces: Iterator[Piece]) -> Iterator[Encoded]:
         """Two batches at a time, so that the tokenizer is busy while Python handles the other."""
+        self.text.encode([])  # builds the tokenizer, which in another thread takes more memory
         with ThreadPoolExecutor(2) as threads:
             pending: deque[Future[Encoded]] = deque()
             while batch := _next_batch(pieces):

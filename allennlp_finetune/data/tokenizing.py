@@ -24,13 +24,15 @@ _BUILDING = threading.Lock()
 
 class TextEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, parse_special_tokens: bool) -> None:
-        self._description = json.loads(tokenizer.backend_tokenizer.to_str())
+        description = json.loads(tokenizer.backend_tokenizer.to_str())
         # The post-processor would add special tokens and trim the spaces off offsets.
-        self._description.update(post_processor=None, truncation=None, padding=None)
-        added = self._description["added_tokens"]
+        description.update(post_processor=None, truncation=None, padding=None)
+        added = description["added_tokens"]
         named = set(tokenizer.all_special_tokens)
         for token in added:
             token["special"] = token["special"] or token["content"] in named
+        # As text it takes a fraction of the memory, and is ready to be digested and built.
+        self._description, self._added = json.dumps(description), added
         self.special_ids = {token["content"]: token["id"] for token in added if token["special"]}
         by_length = sorted(self.special_ids, key=len, reverse=True)
         self.special_pattern = re.compile("|".join(map(re.escape, by_length)) or r"(?!)")
@@ -42,8 +44,8 @@ class TextEncoder:
         return {**vars(self), "_backends": {}}  # pickling would lose `encode_special_tokens`
 
     def fingerprint(self) -> str:
-        described = [self._description, self.parses_special_tokens, tokenizers.__version__]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        described = f"{self.parses_special_tokens} {tokenizers.__version__} {self._description}"
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def _backend(self, parses: bool) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """A tokenizer, and the corrections that its ids need."""
@@ -51,16 +53,16 @@ class TextEncoder:
             return self._backends.get(parses) or self._build(parses)
 
     def _build(self, parses: bool) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        description = self._description
+        description, added = self._description, self._added
         has_switch = hasattr(tokenizers.Tokenizer, "encode_special_tokens")
         if not parses and not has_switch:
-            ordinary = [token for token in description["added_tokens"] if not token["special"]]
-            description = {**description, "added_tokens": ordinary}
-        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+            added = [token for token in added if not token["special"]]
+            description = json.dumps({**json.loads(description), "added_tokens": added})
+        backend = tokenizers.Tokenizer.from_str(description)
         if has_switch:
             backend.encode_special_tokens = not parses
         # Taking tokens out renumbers the added tokens that follow them.
-        ids = {backend.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
+        ids = {backend.token_to_id(t["content"]): t["id"] for t in added}
         self._backends[parses] = backend, {new: old for new, old in ids.items() if new != old}
         return self._backends[parses]
 
