@@ -31,13 +31,13 @@ def _flush(path: Path) -> None:
                 os.fsync(handle.fileno())
 
 
-def _means_no_room(error: BaseException) -> bool:
+def means_no_room(error: BaseException) -> bool:
     """torch and safetensors report a full disk in errors of their own, or bury it as a context."""
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         return True
     if any(os.strerror(code) in str(error) for code in _NO_ROOM):
         return True
-    return error.__context__ is not None and _means_no_room(error.__context__)
+    return error.__context__ is not None and means_no_room(error.__context__)
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def staged(target: Union[str, Path]) -> Iterator[Path]:
     try:
         yield partial
     except Exception as error:
-        if _means_no_room(error):
+        if means_no_room(error):
             raise OSError(
                 errno.ENOSPC,
                 f"The disk is full: could not write {target}. What was saved before is intact. "

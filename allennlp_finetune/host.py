@@ -11,10 +11,9 @@ import inspect
 import json
 import logging
 import os
-import tarfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterator, Optional, Union
 
 from allennlp.commands import evaluate, predict, train
@@ -31,13 +30,16 @@ from allennlp.training import util as training_util
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
 from allennlp_compat.patch import around, replaced
-from allennlp_finetune import console, run_config
+from allennlp_finetune import console, remote_code, run_config
 from allennlp_finetune.atomic import atomically
+from allennlp_finetune.exporting import archiving
+from allennlp_finetune.exporting.bundling import bundle_checkpoints
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training import checks, loaders, narration, run_folder
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
 from allennlp_finetune.training.loop.divergence import NonFiniteError
+from allennlp_finetune.training.loop.seeding import preserved_random_state
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
 from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.trainer import FinetuneTrainer
@@ -68,6 +70,9 @@ class Wrap:
             return wrapper(original, inspect.signature(original).bind(*args, **kwargs).arguments)
 
         return self(bind)
+
+    def replace(self, value: object) -> None:
+        setattr(self._owner, self._name, value)
 
     def replaced_by(self, value: object) -> ContextManager[None]:
         return replaced(self._owner, self._name, value)
@@ -138,13 +143,16 @@ def _build_run(original: Original, keys: JsonDict) -> TrainModel:
         return original(**keys)
 
 
-@Wrap(TrainModel, "__init__", "stores a language model's config and tokenizer for the archive")
+@Wrap(TrainModel, "__init__", "stores the transformers' configs and tokenizers for the archive")
 def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: Any) -> None:
     original(run, *args, **kwargs)
     if isinstance(run.model, TransformerLanguageModel):
         run.batch_weight_key = run.batch_weight_key or "num_tokens"
         if run.trainer._primary:
             run.model.write_snapshot(run.serialization_dir)
+    if run_config.names_plugin(run) and run.trainer._primary:
+        archiving.forget_expected(Path(run.serialization_dir))
+        bundle_checkpoints(run.model, Path(run.serialization_dir))
 
 
 _building_reader = Wrap(DatasetReader, "__init__", "in `plan`, reads the first worker's share")
@@ -166,7 +174,7 @@ _creating_folder = Wrap(
 )
 _writing_config = Wrap(Params, "to_file", "in `train`, writes config.json atomically")
 _worker = Wrap(train, "_train_worker", "in `train`, gives each spawned worker the brief console")
-_compressing = Wrap(archival, "tarfile", "in `train`, archives at gzip's quickest level")
+_compressing = Wrap(archival, "tarfile", "in `train`, archives quickly, and shows progress")
 
 
 def _write_config(original: Original, params: Params, params_file: str, **keys: Any) -> None:
@@ -205,9 +213,13 @@ def _train(original: Original, keys: JsonDict) -> Optional[Model]:
                 return original(**keys)
 
 
-@Wrap(TrainModel, "finish", "tests on all the data in a distributed run, and says the result")
+@Wrap(TrainModel, "finish", "notes what the archive must give, and tests on all the data")
 def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) -> None:
     """AllenNLP tests on the primary alone, with that worker's shard and collective metrics."""
+    folder = Path(run.serialization_dir)
+    if run_config.names_plugin(run) and (folder / "best.th").exists():
+        with workers.outside_process_group():
+            archiving.expect(run.model, folder)
     if not run_config.uses_plugin(run.trainer):
         return original(run, metrics)
     loader = run.evaluation_data_loader
@@ -223,15 +235,22 @@ def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) ->
     narration.say_test_result(run.trainer, metrics)
 
 
-@Wrap(train, "archive_model", "writes the archive atomically").by_name
+@Wrap(train, "archive_model", "writes the archive atomically, and verifies it").by_name
 def _archive_atomically(original: Original, keys: JsonDict) -> str:
     target = Path(keys["serialization_dir"], "model.tar.gz")
-    # gzip's top level takes many minutes on weights that were once half precision, for little.
-    quick = SimpleNamespace(open=functools.partial(tarfile.open, compresslevel=1))
-    with atomically(target) as partial, _compressing.replaced_by(quick):
-        original(**keys, archive_path=partial)
-    logger.info(f"The archive is {target}")
+    archiver = archiving.Archiver(target.parent)
+    with atomically(target) as partial:
+        with _compressing.replaced_by(archiver):
+            original(**keys, archive_path=partial)
+        with preserved_random_state():
+            is_checked = archiver.verify(partial)
+    logger.info(f"The archive is {target}" + " (checked)." * is_checked)
     return str(target)
+
+
+Wrap(archival, "Params", "leaves remote code to the person who opens an archive").replace(
+    remote_code.ArchivedParams
+)
 
 
 # The console, and the commands that open an archive

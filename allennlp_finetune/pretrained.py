@@ -2,15 +2,19 @@
 
 import unicodedata
 from dataclasses import dataclass
-from typing import Any, Mapping, Optional, Union
+from typing import Mapping, Optional, Union
 
 import transformers
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import JsonDict
 from tokenizers import AddedToken
+from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
+from allennlp_finetune.hub import HubOptions, find_file, find_origin
 from allennlp_finetune.registration import require, require_choice, suggestion
 
 OBJECTIVES = ("causal", "masked")
+_NO_OPTIONS = HubOptions()
 # Scripts in which no space parts a word from the next, or from its particles.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 # These count positions from just after the padding id.
@@ -29,37 +33,79 @@ _OFFSET_POSITIONS = {
 }
 
 
-def unloadable(key: str, name: str, what: str, error: Exception) -> ConfigurationError:
+def unloadable(
+    key: str, name: str, what: str, error: Exception, hub: HubOptions = _NO_OPTIONS
+) -> ConfigurationError:
+    if "trust_remote_code" in str(error) and not hub.trust_remote_code:
+        return ConfigurationError(
+            f"'{key}' is {name!r}, which comes with Python code of its own. If you trust that "
+            "code, set trust_remote_code: true in the model and in the reader."
+        )
     cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    version = f" at the 'revision' {hub.revision!r}" if hub.revision else ""
     return ConfigurationError(
-        f"'{key}' is {name!r}, but no {what} could be loaded from there. Give a name on the "
-        f"Hugging Face hub, or a folder written by save_pretrained. ({cause})"
+        f"'{key}' is {name!r}, but no {what} could be loaded from there{version}. Give a name on "
+        f"the Hugging Face hub, or a folder written by save_pretrained. ({cause})"
     )
 
 
-def load_config(model_name: str, overrides: Optional[Mapping[str, Any]] = None) -> Any:
+def _overridden(
+    config: PretrainedConfig, stored: JsonDict, overrides: JsonDict, place: str
+) -> JsonDict:
+    """The stored fields with the overrides, which reach into a config inside the config."""
+    require(isinstance(overrides, Mapping), place, overrides, "a dict of fields")
+    result = dict(stored)
+    for key, value in overrides.items():
+        if not hasattr(config, key):
+            inner = [name for name, one in _inner_configs(config).items() if hasattr(one, key)]
+            hint = f" Did you mean {{{inner[0]}: {{{key}: ...}}}}?" if inner else ""
+            raise ConfigurationError(
+                f"'{place}' sets '{key}', which {type(config).__name__} does not have."
+                f"{hint or suggestion(key, config.to_dict())} See the model's config.json for its "
+                "fields."
+            )
+        if key in _inner_configs(config):
+            inner_stored = stored.get(key) or {}
+            value = _overridden(getattr(config, key), inner_stored, value, f"{place}.{key}")
+        result[config.attribute_map.get(key, key)] = value
+    return result
+
+
+def _inner_configs(config: PretrainedConfig) -> dict[str, PretrainedConfig]:
+    return {name: one for name, one in vars(config).items() if isinstance(one, PretrainedConfig)}
+
+
+def text_config(config: PretrainedConfig) -> PretrainedConfig:
+    """A multimodal model's settings for text lie in a config of their own."""
+    return _inner_configs(config).get("text_config", config)
+
+
+def load_config(
+    model_name: str,
+    overrides: Optional[Mapping[str, object]] = None,
+    hub: HubOptions = _NO_OPTIONS,
+) -> PretrainedConfig:
     try:
-        config = transformers.AutoConfig.from_pretrained(model_name)
+        config = transformers.AutoConfig.from_pretrained(model_name, **hub.keys())
     except (OSError, ValueError, KeyError) as error:
-        raise unloadable("model_name", model_name, "model config", error) from error
+        raise unloadable("model_name", model_name, "model config", error, hub) from error
     if not overrides:
         return config
-    require(isinstance(overrides, Mapping), "config_overrides", overrides, "a dict of fields")
-    for key in overrides:
-        if not hasattr(config, key):
-            raise ConfigurationError(
-                f"'config_overrides' sets '{key}', which {type(config).__name__} does not have."
-                f"{suggestion(key, config.to_dict())} See the model's config.json for its fields."
-            )
     # Built again from the stored fields, so that fields derived from the new values follow them.
-    stored, _ = type(config).get_config_dict(model_name)
-    stored.update({config.attribute_map.get(key, key): value for key, value in overrides.items()})
-    changed = type(config).from_dict(stored)
+    stored, _ = type(config).get_config_dict(model_name, revision=hub.revision)
+    fields = _overridden(config, stored, overrides, "config_overrides")
+    try:
+        changed = type(config).from_dict(fields)
+    except Exception as error:  # each config checks itself, with errors of its own
+        raise ConfigurationError(
+            f"'config_overrides' is {overrides}, which {type(config).__name__} refuses: "
+            + " ".join(str(error).split())
+        ) from error
     changed.name_or_path = model_name
     return changed
 
 
-def find_objective(config: Any, given: Optional[str]) -> str:
+def find_objective(config: PretrainedConfig, given: Optional[str]) -> str:
     if given is not None:
         require_choice("objective", given, OBJECTIVES)
     if getattr(config, "is_encoder_decoder", False):
@@ -70,13 +116,17 @@ def find_objective(config: Any, given: Optional[str]) -> str:
     if given is not None:
         return given
     architecture = (config.architectures or [""])[0]
-    if architecture.endswith("ForCausalLM") or getattr(config, "is_decoder", False):
+    is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not is_remote and "AutoModelForMaskedLM" in getattr(config, "auto_map", {}):
+        return "masked"
+    if architecture.endswith("ForCausalLM") or is_remote or getattr(config, "is_decoder", False):
         return "causal"
     return "masked" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal"
 
 
-def position_limit(config: Any) -> Optional[int]:
+def position_limit(config: PretrainedConfig) -> Optional[int]:
     """The longest row that the model takes, if it has a limit."""
+    config = text_config(config)
     limit = getattr(config, "max_position_embeddings", None)
     if not isinstance(limit, int) or limit <= 0:
         return None
@@ -97,26 +147,37 @@ class TokenizerSource:
     name: str
     added_tokens: tuple[str, ...] = ()
     key: str = "model_name"
+    hub: HubOptions = _NO_OPTIONS
 
     @classmethod
     def from_keys(
-        cls, model_name: str, tokenizer_name: Optional[str], added_tokens: Any
+        cls,
+        model_name: str,
+        tokenizer_name: Optional[str],
+        added_tokens: object,
+        hub: HubOptions = _NO_OPTIONS,
     ) -> "TokenizerSource":
         tokens = [] if added_tokens is None else added_tokens
-        is_list = isinstance(tokens, (list, tuple))
-        are_words = is_list and all(isinstance(token, str) and token.strip() for token in tokens)
+        are_words = isinstance(tokens, (list, tuple)) and all(
+            isinstance(token, str) and token.strip() for token in tokens
+        )
         require(are_words, "added_tokens", tokens, 'a list of strings, such as ["mRNA"]')
         key = "tokenizer_name" if tokenizer_name else "model_name"
-        return cls(tokenizer_name or model_name, tuple(tokens), key)
+        return cls(tokenizer_name or model_name, tuple(tokens), key, hub)  # type: ignore[arg-type]
 
-    def load_unchanged(self) -> Any:
+    def load_unchanged(self) -> PreTrainedTokenizerFast:
+        name, hub = self.name, self.hub
+        if self.key != "model_name":
+            hub = HubOptions(None, hub.trust_remote_code)  # the revision is the model's
+        elif find_file(name, "tokenizer_config.json", hub) is None:
+            name, hub, _ = find_origin(name, hub)  # an adapter may go by its base's tokenizer
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub.keys())
             if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
                 # transformers 5 builds an empty tokenizer where the files are missing.
                 raise ValueError("it has no tokenizer files")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise unloadable(self.key, self.name, "tokenizer", error) from error
+        except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+            raise unloadable(self.key, self.name, "tokenizer", error, hub) from error
         if not tokenizer.is_fast:
             raise ConfigurationError(
                 f"'{self.key}' is {self.name!r}, whose tokenizer gives no character offsets. "
@@ -124,7 +185,7 @@ class TokenizerSource:
             )
         return tokenizer
 
-    def load(self) -> Any:
+    def load(self) -> PreTrainedTokenizerFast:
         tokenizer = self.load_unchanged()
         tokenizer.add_tokens([_as_added_token(text) for text in self.added_tokens])
         return tokenizer

@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 from typing import Union
 
+from allennlp.commands.train import TrainModel
 from allennlp.common import Registrable
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.file_utils import cached_path
@@ -14,9 +15,11 @@ from allennlp.common.util import JsonDict
 from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer, Trainer
 
+from allennlp_finetune.data.splitting import SplitReader
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.optimizer import group_plans
+from allennlp_finetune.training.loaders import readers_in
+from allennlp_finetune.training.optimizer import group_plans, is_wrapped
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
 
@@ -27,6 +30,17 @@ def uses_plugin(trainer: Trainer) -> bool:
     pieces = [trainer, trainer.model, trainer._learning_rate_scheduler, *trainer._callbacks]
     ours = (FinetuneTrainer, TransformerLanguageModel, CosineAnnealing, AttachedCallback)
     return bool(group_plans(trainer.optimizer)) or any(isinstance(one, ours) for one in pieces)
+
+
+def names_plugin(run: TrainModel) -> bool:
+    """Also where our part changes nothing in training, as an optimizer with only its `base`."""
+    trainer = run.trainer
+    if isinstance(run.model, TransformerLanguageModel) or uses_plugin(trainer):
+        return True
+    if not isinstance(trainer, GradientDescentTrainer):
+        return False
+    has_split = any(isinstance(one, SplitReader) for one in readers_in(trainer.data_loader))
+    return has_split or is_wrapped(trainer.optimizer)
 
 
 def _builds(keys: object, base: type[Registrable], wanted: type) -> bool:

@@ -10,6 +10,7 @@ import transformers
 from allennlp.commands.evaluate import evaluate_from_archive
 from allennlp.common.checks import ConfigurationError
 from allennlp.models import load_archive
+from allennlp.predictors import Predictor
 
 from allennlp_finetune.reporting.runs import load_runs
 from tests import runs
@@ -65,6 +66,26 @@ def test_a_checkpoint_and_a_record_of_format_2(steps_run):
     runs.train(json.loads(Path("run/config.json").read_text()), recover=True)
     assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
     assert steps_run() == [7]
+
+
+def test_a_checkpoint_of_format_3_and_an_archive_with_its_provenance(steps_run):
+    """LoRA over the same model and data, with the checkpoint after the first of two epochs."""
+    shutil.rmtree("run")
+    shutil.copytree(runs.ROOT / "tests/fixtures/format_3/run", "run")
+    expected = runs.metrics("run")
+    assert load_archive("run/model.tar.gz").model.provenance.model_class == "BertForMaskedLM"
+    found = evaluate_from_archive("run/model.tar.gz", "valid.txt")
+    assert found["nll"] == pytest.approx(expected["best_validation_nll"], rel=1e-5)
+    runs.train(json.loads(Path("run/config.json").read_text()), recover=True)
+    assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
+    assert steps_run() == [5, 6, 7, 8]
+
+
+def test_a_stock_archive_that_carries_its_config_and_tokenizer():
+    shutil.rmtree("model")
+    folder = runs.ROOT / "tests/fixtures/format_3"
+    found = Predictor.from_path(folder / "classifier.tar.gz").predict("the cat")["logits"]
+    assert found == pytest.approx(json.loads((folder / "logits.json").read_text()), abs=1e-5)
 
 
 def test_the_record():

@@ -1,6 +1,7 @@
 """`allennlp export-transformer ARCHIVE DIR`."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +9,37 @@ from allennlp.commands import Subcommand
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.quiet import quietly
+from allennlp_finetune.data.errors import RecordError
+from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
 from allennlp_finetune.exporting.folder import check_destination, export
+from allennlp_finetune.exporting.verifying import SavedModelError
+from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import register
 
 
 def _run(args: argparse.Namespace) -> None:
     with quietly("export-transformer"):
         check_destination(args.directory)
-        model = load_archive(args.archive, overrides=args.overrides).model
+        archive = load_archive(args.archive, overrides=args.overrides)
+        model, reader = archive.model, archive.dataset_reader
+        if isinstance(model, TransformerLanguageModel) and getattr(reader, "chat_template", None):
+            with suppress(RecordError):  # an archive of release 57c1cdd does not know its ends
+                model.stop_at(reader.end_ids(is_chat=True))
+        paths = {"Training": "train_data_path", "Validation": "validation_data_path"}
+        config = archive.config.params
+        training = Training.of(
+            reader, {n: config[key] for n, key in paths.items() if config.get(key)}
+        )
         exportable = find_exportable(model, args.module, args.adapter_only)
-        difference = export(exportable, args.directory, args.adapter_only, verify=True)
+        try:
+            difference = export(exportable, args.directory, args.adapter_only, True, training)
+        except SavedModelError as error:
+            raise SavedModelError(f"Nothing was exported: {error.message}.") from error
     print(
         f"Exported to {args.directory}. Loaded again from there, its outputs differ from the "
-        f"archive's by at most {difference:.1e}."
+        f"archive's by at most {difference:.1e}.",
+        *left_out(exportable, training, args.adapter_only),
     )
 
 

@@ -1,6 +1,7 @@
 """The brief console: what a person needs on the screen, while the log file keeps everything."""
 
 from allennlp_finetune.console.errors import errors_as_messages
+from allennlp_finetune.console.saving import saving
 from allennlp_finetune.console.screen import (
     LOG_ONLY,
     BriefConsole,
@@ -22,4 +23,5 @@ __all__ = [
     "follow_new_handlers",
     "pinned_below_the_log",
     "printable",
+    "saving",
 ]

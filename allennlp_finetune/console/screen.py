@@ -39,6 +39,10 @@ def pinned_below_the_log(bar: tqdm) -> Iterator[None]:
         _pinned_bars.pop()
 
 
+def pinned_bar() -> Optional[tqdm]:
+    return _pinned_bars[-1] if _pinned_bars else None
+
+
 def bar_defaults() -> dict[str, object]:
     """For AllenNLP's other bars. They show only if their work takes a while, and then go."""
     if not _consoles:

@@ -31,6 +31,7 @@ from allennlp_finetune.data.records import Record
 from allennlp_finetune.data.schema import FieldNames, Schema
 from allennlp_finetune.data.splitting import check_fraction, parse_split
 from allennlp_finetune.data.tokenizing import TextEncoder
+from allennlp_finetune.hub import HubOptions, find_origin
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -103,6 +104,8 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         bos_every_row: bool = False,
         allow_overlap: bool = False,
         cache_limit_gb: float = 20.0,
+        revision: Optional[str] = None,
+        trust_remote_code: bool = False,
     ) -> None:
         super().__init__(max_instances, True, True, serialization_dir)
         self._options = FormatOptions(document, format, encoding, delimiter, quoting, header_line)
@@ -119,13 +122,18 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         check_fraction(validation_fraction)
         self.validation_fraction = validation_fraction
 
-        source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens)
+        hub = HubOptions(revision, trust_remote_code)
+        source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         snapshot = Snapshot.find(serialization_dir, source)
         if snapshot is not None and objective in (None, snapshot.objective):
-            self.tokenizer, self.objective = snapshot.tokenizer(), snapshot.objective
+            self.tokenizer, self.objective = (
+                snapshot.tokenizer(trust_remote_code),
+                snapshot.objective,
+            )
             limit = snapshot.position_limit
         else:
-            config = load_config(model_name)
+            origin = find_origin(model_name, hub)
+            config = load_config(origin.name, None, origin.hub)
             self.tokenizer, self.objective = source.load(), find_objective(config, objective)
             limit = position_limit(config)
         self.chat_template = chat_template
@@ -216,6 +224,14 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
 
     def has_prompts(self, data_path: DataPath) -> bool:
         return self._open(data_path)[0].summary["kinds"] != [TextKind.name]
+
+    def answer_ends(self, data_path: DataPath) -> list[int]:
+        """The tokens that this data teaches a model to stop with."""
+        kinds = self._open(data_path)[0].summary["kinds"]
+        return [token for name in kinds for token in self._kinds[name].end_ids()]
+
+    def describe(self, data_path: DataPath) -> str:
+        return summary.describe(*self._open(data_path), self.max_length)
 
     def split_settings(self) -> dict[str, object]:
         """What decides the side that a document falls on."""

@@ -86,6 +86,19 @@ def _report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> 
             logger.warning(f"{data_path}: {text} ({count:,} records: {where})")
 
 
+def _documents(store: TokenStore) -> str:
+    return f"{store.summary['kept']:,} {' and '.join(store.summary['kinds'])} documents"
+
+
+def _sizes(store: TokenStore, counts: Counts, rows: int, max_length: int) -> str:
+    tokens = f"{store.token_count:,} tokens, {counts.targets:,} targets"
+    return f"{tokens}, {rows:,} rows of up to {max_length}"
+
+
+def describe(store: TokenStore, layout: Layout, max_length: int) -> str:
+    return f"{_documents(store)}, {_sizes(store, layout.count(), len(layout), max_length)}"
+
+
 def report(
     data_path: DataPath, files: list[Path], store: TokenStore, layout: Layout, max_length: int
 ) -> None:
@@ -109,9 +122,8 @@ def report(
     if summary["unused_fields"]:
         details.append(f"fields not read: {', '.join(map(excerpt, summary['unused_fields']))}")
     logger.info(
-        f"{data_path}: {summary['kept']:,} {' and '.join(summary['kinds'])} documents in "
-        f"{len(files):,} file{'s' * (len(files) > 1)}, {store.token_count:,} tokens, "
-        f"{counts.targets:,} targets, {rows:,} rows of up to {max_length} "
+        f"{data_path}: {_documents(store)} in {len(files):,} file{'s' * (len(files) > 1)}, "
+        f"{_sizes(store, counts, rows, max_length)} "
         f"({1 - counts.tokens / (rows * max_length):.1%} padding at that length); "
         f"{'; '.join(details)}."
     )

@@ -1,8 +1,10 @@
 """Finds the transformer to export in an AllenNLP model, with all that belongs to it."""
 
 import copy
-from dataclasses import dataclass
-from typing import Optional
+import re
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Callable, Optional
 
 import torch
 import transformers
@@ -13,8 +15,13 @@ from allennlp.modules.token_embedders import PretrainedTransformerEmbedder
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from allennlp_finetune.exporting.merging import merged_copy
+from allennlp_finetune.hub import HubOptions
 from allennlp_finetune.modeling.loading import load_options
 from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.snapshot import Provenance
+
+# Overrides that matter to training alone.
+_HARMLESS = re.compile("drop|use_cache|output_router_logits|router_aux_loss")
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,15 @@ class Exportable:
     pooler: Optional[torch.nn.Module] = None
     #: The whole pretrained model, where the embedder keeps only its `sub_module`.
     parent_name: Optional[str] = None
+    #: The class that users open it with, where that is not its own.
+    auto_class: Any = None
+    provenance: Optional[Provenance] = None
+    hub: HubOptions = HubOptions()
+    added_tokens: tuple[str, ...] = ()
+    #: The weights that peft trains.
+    adapter_weights: list[torch.nn.Parameter] = field(default_factory=list)
+    #: The model's parts that have weights, and are no part of the export.
+    other_modules: tuple[str, ...] = ()
 
     def whole_model(self) -> PreTrainedModel:
         """A plain transformers model with the trained weights. The live model is not changed."""
@@ -61,20 +77,78 @@ def _from_embedder(embedder: PretrainedTransformerEmbedder, model: torch.nn.Modu
     poolers = [module.pooler for module in model.modules() if isinstance(module, BertPooler)]
     own_pooler = getattr(transformer, "pooler", None)
     is_whole = type(transformer) is transformers.MODEL_MAPPING.get(type(embedder.config), None)
+    tokenizer = tokenizer or cached_transformers.get_tokenizer(name)
+    added = [
+        text for text, i in tokenizer.get_added_vocab().items() if tokenizer.vocab_size <= i < rows
+    ]
+    is_remote = not type(transformer).__module__.startswith("transformers.")
     return Exportable(
         transformer,
-        tokenizer or cached_transformers.get_tokenizer(name),
+        tokenizer,
+        auto_class=transformers.AutoModel if is_whole else None,
+        hub=HubOptions(None, is_remote),
+        added_tokens=tuple(sorted(added)),
         pooler=poolers[0] if len(poolers) == 1 and type(poolers[0]) is type(own_pooler) else None,
         parent_name=None if is_whole or not embedder.config.is_encoder_decoder else name,
     )
 
 
-def find_exportable(model: torch.nn.Module, module: Optional[str], adapter: bool) -> Exportable:
+def _from_language_model(model: TransformerLanguageModel) -> Exportable:
+    weights, source = dict(model.named_parameters()), model.recipe.source
+    return Exportable(
+        model.transformer,
+        model.tokenizer,
+        model.adapted,
+        auto_class=model.training_objective.auto_class,
+        provenance=model.provenance,
+        hub=HubOptions(model.provenance.commit, source.hub.trust_remote_code),
+        added_tokens=source.added_tokens,
+        adapter_weights=[weights[name] for name in model.adapter_names],
+    )
+
+
+def _from(owner: torch.nn.Module, model: torch.nn.Module) -> Exportable:
+    if isinstance(owner, TransformerLanguageModel):
+        return _from_language_model(owner)
+    if isinstance(owner, PretrainedTransformerEmbedder):
+        return _from_embedder(owner, model)
+    return Exportable(owner, cached_transformers.get_tokenizer(owner.name_or_path))
+
+
+def _owners(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     kinds = (TransformerLanguageModel, PretrainedTransformerEmbedder, transformers.PreTrainedModel)
     found: dict[str, torch.nn.Module] = {}
     for path, child in model.named_modules():
         if isinstance(child, kinds) and not any(not p or path.startswith(p + ".") for p in found):
             found[path] = child
+    return found
+
+
+def all_exportables(model: torch.nn.Module) -> dict[str, Callable[[], Exportable]]:
+    """By path, those whose tokenizer is at hand. Each is made when it is asked for."""
+    owners = _owners(model).items()
+    return {
+        path: partial(_from, one, model)
+        for path, one in owners
+        if not isinstance(one, PreTrainedModel)
+    }
+
+
+def _check_base_is_unchanged(model: TransformerLanguageModel) -> None:
+    """A few tokens need not show what another window or position scale does to a long text."""
+    overrides = [key for key in model.recipe.config_overrides or {} if not _HARMLESS.search(key)]
+    if overrides or model.recipe.from_scratch:
+        cause = (
+            f"'config_overrides' sets '{overrides[0]}'" if overrides else "'from_scratch' is set"
+        )
+        raise ConfigurationError(
+            f"'adapter_only' is set, but {cause}, and an adapter cannot carry that to its base. "
+            "Remove 'adapter_only' for a merged export."
+        )
+
+
+def find_exportable(model: torch.nn.Module, module: Optional[str], adapter: bool) -> Exportable:
+    found = _owners(model)
     chosen = [path for path in found if module is None or f"{path}.".startswith(f"{module}.")]
     if not found:
         raise ConfigurationError(
@@ -87,14 +161,14 @@ def find_exportable(model: torch.nn.Module, module: Optional[str], adapter: bool
             f"one of {list(found)}."
         )
     owner = found[chosen[0]]
-    if isinstance(owner, TransformerLanguageModel):
-        exportable = Exportable(owner.transformer, owner.tokenizer, owner.adapted)
-    elif isinstance(owner, PretrainedTransformerEmbedder):
-        exportable = _from_embedder(owner, model)
-    else:
-        exportable = Exportable(owner, cached_transformers.get_tokenizer(owner.name_or_path))
+    exportable = _from(owner, model)
     if adapter and exportable.adapted is None:
         raise ConfigurationError(
             "'adapter_only' is set, but the model has no 'lora'. Leave it out to export the model."
         )
-    return exportable
+    if adapter:
+        _check_base_is_unchanged(owner)
+    parts = [exportable.transformer, exportable.pooler]
+    exported = {weight for part in parts if part is not None for weight in part.parameters()}
+    others = (name for name, weight in model.named_parameters() if weight not in exported)
+    return replace(exportable, other_modules=tuple(dict.fromkeys(n.split(".")[0] for n in others)))

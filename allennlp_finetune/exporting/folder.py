@@ -1,18 +1,22 @@
 """Writes an export's folder, so that it is whole at every moment."""
 
 import json
+import warnings
 from pathlib import Path
 
+import torch
 from allennlp.common.checks import ConfigurationError
 
-from allennlp_finetune.atomic import publish, remove, staged
+from allennlp_finetune.atomic import means_no_room, publish, remove, staged
+from allennlp_finetune.exporting.companions import Training, write_companions
 from allennlp_finetune.exporting.exportable import Exportable
-from allennlp_finetune.exporting.verifying import compare_reloaded
+from allennlp_finetune.exporting.verifying import SavedModelError, compare_reloaded
 
 FORMAT = 1
 MANIFEST = "allennlp_finetune.json"
 # One weights file, so that replacing it is one atomic step.
 _NO_SHARDS = "100000GB"
+_UNKNOWN = Training()
 
 
 def _exported_files(directory: Path) -> list[str]:
@@ -31,24 +35,62 @@ def check_destination(directory: Path) -> None:
     _exported_files(directory)
 
 
-def export(exportable: Exportable, directory: Path, adapter: bool, verify: bool = False) -> float:
+def _save(exportable: Exportable, folder: Path, adapter: bool) -> torch.nn.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # peft's are about ties, which the check settles
+            if adapter:
+                assert exportable.adapted is not None and exportable.provenance is not None
+                tables = exportable.provenance.has_own_embeddings
+                exportable.adapted.save_pretrained(str(folder), save_embedding_layers=tables)
+                return exportable.adapted
+            whole = exportable.whole_model()
+            whole.save_pretrained(str(folder), max_shard_size=_NO_SHARDS)
+            return whole
+    except Exception as error:
+        if isinstance(error, OSError) or means_no_room(error):
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise SavedModelError(f"it cannot be written ({cause})") from error
+
+
+def write(
+    exportable: Exportable, folder: Path, adapter: bool, training: Training, verify: bool
+) -> float:
+    """A new folder. With `verify`, returns how far the reloaded outputs differ."""
+    with torch.random.fork_rng([]):
+        saved = _save(exportable, folder, adapter)
+    write_companions(exportable, training, adapter, folder)
+    files = sorted(path.name for path in folder.iterdir())
+    manifest = json.dumps({"format": FORMAT, "files": files})
+    (folder / MANIFEST).write_text(manifest, encoding="utf-8")
+    return compare_reloaded(exportable, saved, folder) if verify else 0.0
+
+
+def withdraw(directory: Path) -> None:
+    """Remove an export's own files, and leave any that a user has put beside them."""
+    for name in [*_exported_files(directory), MANIFEST]:
+        remove(directory / Path(name).name)
+
+
+def export(
+    exportable: Exportable,
+    directory: Path,
+    adapter: bool,
+    verify: bool = False,
+    training: Training = _UNKNOWN,
+) -> float:
     """Write or refresh the folder. With `verify`, returns how far the reloaded outputs differ."""
     directory = directory.resolve()
     old_files = _exported_files(directory)
     directory.parent.mkdir(parents=True, exist_ok=True)
     with staged(directory) as partial:
-        saved = exportable.adapted if adapter else exportable.whole_model()
-        assert saved is not None, "find_exportable refuses an adapter's export without LoRA"
-        saved.save_pretrained(str(partial), **({} if adapter else {"max_shard_size": _NO_SHARDS}))
-        exportable.tokenizer.save_pretrained(str(partial))
-        files = sorted(path.name for path in partial.iterdir())
-        manifest = json.dumps({"format": FORMAT, "files": files})
-        (partial / MANIFEST).write_text(manifest, encoding="utf-8")
-        difference = compare_reloaded(exportable, saved, partial) if verify else 0.0
+        difference = write(exportable, partial, adapter, training, verify)
+        files = [path.name for path in partial.iterdir()]
         if not old_files:
             publish(partial, directory)
             return difference
-        # Within a run only the weights differ, so the folder is whole between any two renames.
+        # Within a run only the weights and the card change, so the folder is always whole.
         for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
             if path.is_dir():
                 remove(directory / path.name)

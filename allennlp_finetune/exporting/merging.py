@@ -1,21 +1,28 @@
 """Merges low-rank adapters into a copy of their model."""
 
-import copy
-
 import torch
 from transformers import PreTrainedModel
 
+from allennlp_finetune.copies import copy_on_cpu
+from allennlp_finetune.modeling.ties import declare_untied
+
 
 def merged_copy(adapted: torch.nn.Module) -> PreTrainedModel:
-    """A plain transformers model with the adapters added into its weights."""
-    adapted = copy.deepcopy(adapted)
-    transformer = adapted.get_base_model()
-    ends = [transformer.get_input_embeddings(), transformer.get_output_embeddings()]
-    has_adapted_end = any(type(end).__module__.startswith("peft.") for end in ends)
-    if has_adapted_end and getattr(transformer.config, "tie_word_embeddings", False):
-        # A change to one end of a tie must not reach the other, now or when it is loaded.
-        output = getattr(ends[1], "base_layer", ends[1])
-        if isinstance(output, torch.nn.Linear):
-            output.weight = torch.nn.Parameter(output.weight.detach().clone())
-        transformer.config.tie_word_embeddings = False
-    return adapted.merge_and_unload()
+    """A plain transformers model on the CPU, with the adapters added into its weights."""
+    adapted = copy_on_cpu(adapted)
+    # peft merges in place, so a weight that two layers share would get the changes of both.
+    seen = set()
+    for module in adapted.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(module, name, torch.nn.Parameter(weight.detach().clone()))
+            seen.add(weight)
+    was_tied = getattr(adapted.get_base_model().config, "tie_word_embeddings", False)
+    merged = adapted.merge_and_unload()
+    first, second = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if was_tied and hasattr(second, "weight"):
+        if torch.equal(first.weight, second.weight):
+            merged.config.tie_word_embeddings, second.weight = True, first.weight
+        else:
+            declare_untied(merged)
+    return merged

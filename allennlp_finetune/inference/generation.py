@@ -7,6 +7,7 @@ import torch
 from allennlp.common.util import JsonDict
 from transformers import PreTrainedTokenizerBase
 
+from allennlp_finetune.inference.padding import ignores_padding, left_padded
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require
 
@@ -62,8 +63,14 @@ def generate(
         )
     width = max(map(len, prompts))
     room = (model.position_limit or width + options.max_new_tokens) - width
+    stop_ids = _stop_ids(model, end_ids)
+    pad_id = stop_ids[0] if stop_ids else 0
     is_independent = options.seed is None and options.repetition_penalty == 1
-    if len(prompts) > 1 and (room < options.max_new_tokens or not is_independent):
+    if len(prompts) > 1 and not (
+        is_independent
+        and room >= options.max_new_tokens
+        and ignores_padding(model.transformer, model.sample, pad_id)
+    ):
         # In these cases a prompt's result would depend on its neighbours or its padding.
         return [generate(model, [prompt], options, end_ids)[0] for prompt in prompts]
     if room < 1:
@@ -71,18 +78,13 @@ def generate(
             f"The prompt has {width} tokens, and the model takes {model.position_limit} with "
             "the reply. Shorten the prompt."
         )
-    stop_ids = _stop_ids(model, end_ids)
-    pad_id = stop_ids[0] if stop_ids else 0
     device = model.transformer.device
-    ids = torch.tensor([[pad_id] * (width - len(p)) + p for p in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices, enabled=options.seed is not None):
         if options.seed is not None:
             torch.manual_seed(options.seed)
         sequences = model.transformer.generate(
-            input_ids=ids,
-            attention_mask=mask,
+            **left_padded(prompts, pad_id, device),
             max_new_tokens=min(room, options.max_new_tokens),
             pad_token_id=pad_id,
             eos_token_id=stop_ids[0] if len(stop_ids) == 1 else stop_ids or None,

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import transformers
 from allennlp.common.checks import ConfigurationError
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from allennlp_finetune.hub import HubOptions, Origin
 from allennlp_finetune.modeling.objectives import OBJECTIVES
-from allennlp_finetune.pretrained import TokenizerSource, unloadable
+from allennlp_finetune.modeling.ties import correct_declared_tie
+from allennlp_finetune.pretrained import TokenizerSource, text_config, unloadable
 
 logger = logging.getLogger(__name__)
 
@@ -25,55 +28,104 @@ def load_options(dtype: torch.dtype) -> dict[str, Any]:
     return options
 
 
-def _auto_class(config: Any, objective: str) -> Any:
-    if type(config) not in OBJECTIVES[objective].known_configs:
+def _auto_class(config: PretrainedConfig, objective: str) -> Any:
+    def has(name: str) -> bool:
+        is_remote = OBJECTIVES[name].auto_class.__name__ in getattr(config, "auto_map", {})
+        return is_remote or type(config) in OBJECTIVES[name].known_configs
+
+    if has(objective):
+        return OBJECTIVES[objective].auto_class
+    others = [name for name in OBJECTIVES if has(name)]
+    if others:
         raise ConfigurationError(
             f"'objective' is '{objective}', but transformers has no {objective} language model of "
-            f"type {config.model_type}. Leave the key out, or choose another 'model_name'."
+            f"type {config.model_type}. Leave the key out, or set it to '{others[0]}'."
         )
-    return OBJECTIVES[objective].auto_class
+    inner = text_config(config)
+    advice = "Choose another 'model_name'."
+    if inner is not config and type(inner) in OBJECTIVES[objective].known_configs:
+        advice = (
+            f"Save its text model ({inner.model_type}) as a checkpoint of its own, and name that."
+        )
+    raise ConfigurationError(
+        f"'model_name' is {config.name_or_path!r}, of type {config.model_type}, for which "
+        f"transformers has no causal or masked language model. {advice}"
+    )
 
 
-def random_transformer(config: Any, objective: str, dtype: torch.dtype) -> Any:
-    return _auto_class(config, objective).from_config(config, **load_options(dtype))
+def random_transformer(
+    config: PretrainedConfig,
+    objective: str,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    model_class: str = "",
+) -> PreTrainedModel:
+    options = {**load_options(dtype), "trust_remote_code": trust_remote_code}
+    if model_class and is_half_of_one(config, objective):
+        return getattr(transformers, model_class)._from_config(config, **load_options(dtype))
+    return _auto_class(config, objective).from_config(config, **options)
 
 
-def fit_config_to_tokenizer(config: Any, tokenizer: Any, is_own_tokenizer: bool) -> None:
+def is_half_of_one(config: PretrainedConfig, objective: str) -> bool:
+    """Whether this is the text half of a multimodal config, which no auto class knows alone."""
+    is_own = type(config).__module__.startswith("transformers.")
+    return is_own and type(config) not in OBJECTIVES[objective].known_configs
+
+
+def fit_config_to_tokenizer(
+    config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, is_own_tokenizer: bool
+) -> None:
     """Size a model that starts from scratch for the tokenizer that it will be trained with."""
-    if not is_own_tokenizer:
-        config.vocab_size = max(config.vocab_size, len(tokenizer))
-        return
-    config.vocab_size = len(tokenizer)
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+    text = text_config(config)
+    size = len(tokenizer) if is_own_tokenizer else max(text.vocab_size, len(tokenizer))
+    for key in ("vocab_size", "vocab_size_per_layer_input"):
+        if key == "vocab_size" or getattr(text, key, size) < size:
+            setattr(text, key, size)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id") if is_own_tokenizer else ():
+        setattr(text, name, getattr(tokenizer, name))
         setattr(config, name, getattr(tokenizer, name))
 
 
-def pretrained_transformer(model_name: str, config: Any, objective: str, dtype: torch.dtype) -> Any:
-    auto_class = _auto_class(config, objective)
+def load_pretrained(
+    origin: Origin, config: PretrainedConfig, objective: str, dtype: torch.dtype
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the weights that its checkpoint does not have."""
+    auto_class, name = _auto_class(config, objective), origin.name
+    options = {**load_options(dtype), **origin.hub.keys()}
     try:
         transformer, loaded = auto_class.from_pretrained(
-            model_name, config=config, output_loading_info=True, **load_options(dtype)
+            name, config=config, output_loading_info=True, **options
         )
     except OSError as error:
-        raise unloadable("model_name", model_name, "weights", error) from error
-    except RuntimeError as error:
+        raise unloadable("model_name", name, "weights", error, origin.hub) from error
+    except (RuntimeError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise unloadable("model_name", name, "weights", error, origin.hub) from error
         if "mismatch" not in str(error):
             raise
         raise ConfigurationError(
-            f"The weights of {model_name!r} do not fit its config. If 'config_overrides' changes "
+            f"The weights of {name!r} do not fit its config. If 'config_overrides' changes "
             "a size, also set from_scratch: true."
         ) from error
-    if loaded["missing_keys"]:
+    missing = sorted(loaded["missing_keys"])
+    if missing:
         logger.warning(
-            f"{model_name} does not hold these weights, which start from random values: "
-            + ", ".join(sorted(loaded["missing_keys"]))
+            f"{name} does not hold these weights, which start from random values: "
+            + ", ".join(missing)
         )
-    return transformer
+    correct_declared_tie(transformer)
+    return transformer, missing
+
+
+def pretrained_transformer(
+    model_name: str, config: PretrainedConfig, objective: str, dtype: torch.dtype
+) -> PreTrainedModel:
+    return load_pretrained(Origin(model_name, HubOptions()), config, objective, dtype)[0]
 
 
 def check_same_vocabulary(model_name: str, source: TokenizerSource) -> None:
     try:
-        own = TokenizerSource(model_name).load_unchanged()
+        own = TokenizerSource(model_name, hub=source.hub).load_unchanged()
     except ConfigurationError:
         return  # the checkpoint has no tokenizer, which is what 'tokenizer_name' is for
     if not own.get_vocab().items() <= source.load_unchanged().get_vocab().items():
@@ -83,12 +135,29 @@ def check_same_vocabulary(model_name: str, source: TokenizerSource) -> None:
         )
 
 
-def embed_new_tokens(transformer: Any, tokenizer: Any, source: TokenizerSource) -> None:
-    """Make room for added tokens, and start each at the mean of the pieces that spelled it."""
-    if len(tokenizer) > len(transformer.get_input_embeddings().weight):
-        transformer.resize_token_embeddings(len(tokenizer))
+def _resize(transformer: PreTrainedModel, rows: int) -> None:
+    old_rows = len(transformer.get_input_embeddings().weight)
+    transformer.resize_token_embeddings(rows)
+    # ESM keeps its output's bias outside the layer that transformers resizes.
+    output = transformer.get_output_embeddings()
+    for head in (one for one in transformer.modules() if output in one._modules.values()):
+        bias = head._parameters.get("bias")
+        if bias is not None and bias.shape == (old_rows,):
+            head.bias = torch.nn.Parameter(torch.nn.functional.pad(bias.data, (0, rows - old_rows)))
+
+
+def embed_new_tokens(
+    transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, source: TokenizerSource
+) -> int:
+    """Make room for added tokens, and start each at the mean of the pieces that spelled it.
+
+    Returns the first row that is not as the checkpoint has it, or else the tokenizer's length.
+    """
+    old_rows = len(transformer.get_input_embeddings().weight)
+    if len(tokenizer) > old_rows:
+        _resize(transformer, len(tokenizer))
     if not source.added_tokens:
-        return
+        return min(old_rows, len(tokenizer))
     before = source.load_unchanged()
     output = transformer.get_output_embeddings()
     tables = {transformer.get_input_embeddings().weight}
@@ -101,14 +170,15 @@ def embed_new_tokens(transformer: Any, tokenizer: Any, source: TokenizerSource) 
             if len(new_ids) == 1 and new_ids[0] >= len(before) and pieces:
                 for table in tables:
                     table[new_ids[0]] = table[pieces].mean(0)
+    return min(old_rows, len(before))
 
 
-def is_checkpointing(transformer: Any) -> bool:
+def is_checkpointing(transformer: PreTrainedModel) -> bool:
     """transformers' own property has changed its name, and warns under the old one."""
     return any(getattr(part, "gradient_checkpointing", False) for part in transformer.modules())
 
 
-def enable_gradient_checkpointing(transformer: Any) -> None:
+def enable_gradient_checkpointing(transformer: PreTrainedModel) -> None:
     if not transformer.supports_gradient_checkpointing:
         raise ConfigurationError(
             f"'gradient_checkpointing' is true, but {type(transformer).__name__} does not support "

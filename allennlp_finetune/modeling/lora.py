@@ -1,18 +1,22 @@
 """Low-rank adapters, through peft."""
 
 import dataclasses
+import json
 import warnings
-from typing import Any, Mapping
+from types import ModuleType
+from typing import Mapping, Optional
 
+import torch
 from allennlp.common.checks import ConfigurationError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.registration import require, suggestion
 
+Options = Mapping[str, object]
 
-def add_lora(transformer: Any, options: Any, objective: str) -> Any:
-    """Put adapters into `transformer` itself, freeze the rest, and return peft's handle on it."""
-    require(isinstance(options, Mapping), "lora", options, "a dict of options, such as {r: 8}")
+
+def _peft() -> ModuleType:
     try:
         import peft
     except ImportError as error:
@@ -20,6 +24,69 @@ def add_lora(transformer: Any, options: Any, objective: str) -> Any:
             f"'lora' needs peft and a current transformers ({error}). "
             "Install it with: pip install peft"
         ) from None
+    return peft
+
+
+def with_token_ids(options: Options, tokenizer: PreTrainedTokenizerBase) -> Options:
+    """`trainable_token_indices` may name tokens, whose ids a config cannot know."""
+    tokens = options.get("trainable_token_indices") if isinstance(options, Mapping) else None
+    if not isinstance(tokens, list):
+        return options
+    ids = {
+        one: tokenizer.encode(one, add_special_tokens=False)
+        for one in tokens
+        if isinstance(one, str)
+    }
+    for token in (token for token in ids if len(ids[token]) != 1):
+        require(False, "lora.trainable_token_indices", token, "one token; put it in 'added_tokens'")
+    return {**options, "trainable_token_indices": [ids[t][0] if t in ids else t for t in tokens]}
+
+
+def options_of_adapter(adapter_config: str, given: Optional[Options]) -> Options:
+    """The options of a stored adapter. A config's own `lora` may repeat them, and no more."""
+    known = {field.name for field in dataclasses.fields(_peft().LoraConfig)}
+    stored = {key: value for key, value in json.loads(adapter_config).items() if key in known}
+    for key, value in (given or {}).items():
+        # peft stores the modules that a pattern such as "all-linear" came to.
+        is_same = stored.get(key) == value or (key == "target_modules" and isinstance(value, str))
+        if isinstance(value, list) and isinstance(stored.get(key), list):
+            is_same = sorted(map(str, value)) == sorted(map(str, stored[key]))
+        if not is_same:
+            raise ConfigurationError(
+                f"'lora.{key}' is {value!r}, but 'model_name' is an adapter that has "
+                f"{stored.get(key)!r}, and its training goes on. Remove 'lora', or go on from a "
+                "merged export for a new adapter."
+            )
+    return {**stored, "inference_mode": False}
+
+
+def load_adapter(base: PreTrainedModel, name: str, revision: Optional[str]) -> torch.nn.Module:
+    """Puts the adapter into `base` itself, ready to train."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return _peft().PeftModel.from_pretrained(
+                base, name, is_trainable=True, revision=revision, torch_device="cpu"
+            )
+        except (UserWarning, RuntimeError, ValueError, OSError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise ConfigurationError(
+                f"The adapter {name!r} does not fit its base: {cause}"
+            ) from error
+
+
+def check_trainable(options: Options) -> None:
+    if isinstance(options, Mapping) and options.get("alora_invocation_tokens"):
+        raise ConfigurationError(
+            "'lora' sets 'alora_invocation_tokens'. Such an adapter starts at a place in each "
+            "row, which this model does not look for. Remove that option."
+        )
+
+
+def add_lora(transformer: PreTrainedModel, options: Options, objective: str) -> torch.nn.Module:
+    """Put adapters into `transformer` itself, freeze the rest, and return peft's handle on it."""
+    require(isinstance(options, Mapping), "lora", options, "a dict of options, such as {r: 8}")
+    peft = _peft()
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
     for key in options:
         if key not in known:
@@ -32,7 +99,7 @@ def add_lora(transformer: Any, options: Any, objective: str) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it itself
             return peft.get_peft_model(transformer, peft.LoraConfig(**{**defaults, **options}))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, IndexError, AttributeError) as error:
         linear = {
             name.rpartition(".")[2]
             for name, module in transformer.named_modules()

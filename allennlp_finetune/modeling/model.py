@@ -1,21 +1,27 @@
 """The `transformer_lm` model."""
 
+import dataclasses
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Dict, Optional
+from pathlib import Path
+from typing import Any, Dict, Iterator, Optional
 
 import torch
+from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import JsonDict
 from allennlp.data import Vocabulary
 from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
+from allennlp.nn.util import read_state_dict
 from torch import Tensor
 
 from allennlp_compat.patch import replaced
-from allennlp_finetune.modeling import loading
+from allennlp_finetune.hub import ADAPTER_CONFIG, HubOptions
+from allennlp_finetune.modeling import building, loading
+from allennlp_finetune.modeling import lora as adapters
 from allennlp_finetune.modeling.head import check_smoothing
-from allennlp_finetune.modeling.lora import add_lora
 from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
 from allennlp_finetune.modeling.metrics import TokenMetrics
 from allennlp_finetune.modeling.objectives import (
@@ -25,25 +31,47 @@ from allennlp_finetune.modeling.objectives import (
     ordinary_ids,
     unpack,
 )
-from allennlp_finetune.modeling.probes import hidden_before_output, probe
+from allennlp_finetune.modeling.probes import hidden_before_output, probe, probe_tokens
+from allennlp_finetune.modeling.reloadable import OMITTED, checksum, fill_omitted
 from allennlp_finetune.modeling.speedups import recomputing, speed_up
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.speedups.repacking import repack_for
+from allennlp_finetune.modeling.ties import untie_where_stored_apart
 from allennlp_finetune.pretrained import (
     TokenizerSource,
-    find_objective,
-    load_config,
     position_limit,
 )
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
-from allennlp_finetune.snapshot import Snapshot
+from allennlp_finetune.snapshot import Folder, Snapshot
 
 logger = logging.getLogger(__name__)
 
 # Set while stored weights are being loaded. A recovered run has a snapshot too, but may have no
 # checkpoint yet, and must then start from the pretrained weights.
-_archive_folder: ContextVar[Optional[str]] = ContextVar("archive_folder", default=None)
+_archive_folder: ContextVar[Optional[Folder]] = ContextVar("archive_folder", default=None)
+
+
+@contextmanager
+def _refusing_what_fails(recipe: building.Recipe) -> Iterator[None]:
+    """Not every family in transformers can be loaded, resized and run as a language model."""
+    try:
+        yield
+    except (ConfigurationError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        keys = {
+            "added_tokens": recipe.source.added_tokens,
+            "config_overrides": recipe.config_overrides,
+            "from_scratch": recipe.from_scratch,
+        }
+        suspects = " or ".join(f"'{key}'" for key, value in keys.items() if value)
+        raise ConfigurationError(
+            f"'model_name' is {recipe.model_name!r}, which transformers cannot build and run as a "
+            f"language model on text alone ({cause}). "
+            + (f"Try it without {suspects}, or choose another." if suspects else "Choose another.")
+        ) from error
 
 
 @register(Model, "transformer_lm")
@@ -68,6 +96,8 @@ class TransformerLanguageModel(CheckedKeys, Model):
         added_tokens: Any = None,
         speedups: bool = True,
         initializer: Optional[InitializerApplicator] = None,
+        revision: Optional[str] = None,
+        trust_remote_code: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab, **kwargs)
@@ -78,21 +108,41 @@ class TransformerLanguageModel(CheckedKeys, Model):
         self.speedups = speedups
         #: Seeds the training masks. A trainer may set it for each step; else torch draws it.
         self.mask_seed: Optional[int] = None
-        self._model_name = model_name
-        self._source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens)
-        self._build(objective, config_overrides, from_scratch, loading.DTYPES[dtype])
+        hub = HubOptions(revision, trust_remote_code)
+        source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
+        self.recipe = building.Recipe(
+            model_name, source, objective, config_overrides, from_scratch, loading.DTYPES[dtype]
+        )
+        #: The config of the archive that this model was opened from, if it was.
+        self.archived_config: Optional[JsonDict] = None
+        snapshot = Snapshot.find(_archive_folder.get(), source)
+        is_stored = snapshot is not None and snapshot.model_name == model_name
+        self._awaits_stored_weights = is_stored
+        with _refusing_what_fails(self.recipe):
+            if snapshot is not None and is_stored:
+                built = building.from_snapshot(self.recipe, snapshot)
+            else:
+                begun = Snapshot.find(self.serialization_dir, source)
+                built = building.from_checkpoint(self.recipe, begun)
+            self.transformer, self.tokenizer = built.transformer, built.tokenizer
+            self.objective, self.provenance = built.objective, built.provenance
+            self.reloadable, self._checkpoint_limit = built.reloadable, built.position_limit
         if initializer is not None:
             initializer(self)
         # Kept out of the module tree, so that parameter names are the same with and without it.
-        self.__dict__["adapted"] = (
-            None if lora is None else add_lora(self.transformer, lora, self.objective)
-        )
+        self.__dict__["adapted"] = self._adapt(lora, is_stored)
+        #: The names of the weights that peft trains.
+        self.adapter_names = [
+            name for name, w in self.named_parameters() if self.adapted and w.requires_grad
+        ]
 
         #: What the objective does; `objective` is its name.
         self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
         self.position_limit = position_limit(self.transformer.config)
-        sample = ordinary_ids(self.tokenizer)[-min(6, (self.position_limit or 6) // 2 * 2) :]
-        self.traits = probe(self.transformer, self.objective, sample.tolist())
+        #: Ordinary tokens, to find out on what the model does.
+        self.sample = probe_tokens(self.transformer.config, ordinary_ids(self.tokenizer).tolist())
+        with _refusing_what_fails(self.recipe):
+            self.traits = probe(self.transformer, self.objective, self.sample)
         if self.traits.unfusable_because:
             logger.info(
                 f"The loss uses the full logits of {type(self.transformer).__name__}, which takes "
@@ -105,44 +155,72 @@ class TransformerLanguageModel(CheckedKeys, Model):
         self._is_sped_up = False
         self._has_reported_unpacking = False
 
-    def _build(
-        self, objective: Optional[str], overrides: Any, from_scratch: bool, dtype: torch.dtype
-    ) -> None:
-        name, source = self._model_name, self._source
-        snapshot = Snapshot.find(_archive_folder.get(), source)
-        if snapshot is not None and snapshot.model_name == name:
-            self.tokenizer, self.objective = snapshot.tokenizer(), snapshot.objective
-            self._checkpoint_limit = snapshot.position_limit
-            self.transformer = loading.random_transformer(snapshot.config(), self.objective, dtype)
-            snapshot.restore_generation_config(self.transformer)
-            return
-        config = load_config(name, overrides)
-        self._checkpoint_limit = position_limit(load_config(name) if overrides else config)
-        self.objective = find_objective(config, objective)
-        # A recovered run keeps the tokenizer that it began with, as its reader does.
-        begun = Snapshot.find(self.serialization_dir, source)
-        self.tokenizer = source.load() if begun is None else begun.tokenizer()
-        if from_scratch:
-            loading.fit_config_to_tokenizer(config, self.tokenizer, source.name != name)
-            self.transformer = loading.random_transformer(config, self.objective, dtype)
-            return
-        if source.name != name:
-            loading.check_same_vocabulary(name, source)
-        self.transformer = loading.pretrained_transformer(name, config, self.objective, dtype)
-        loading.embed_new_tokens(self.transformer, self.tokenizer, source)
+    def _adapt(
+        self, options: Optional[adapters.Options], is_stored: bool
+    ) -> Optional[torch.nn.Module]:
+        options = options and adapters.with_token_ids(options, self.tokenizer)
+        stored = self.provenance.files.get(ADAPTER_CONFIG)
+        if stored is not None:
+            options = adapters.options_of_adapter(stored, options)
+        if options is None:
+            return None
+        if not is_stored:
+            adapters.check_trainable(options)
+        if stored is None or is_stored:
+            adapted = adapters.add_lora(self.transformer, options, self.objective)
+        else:
+            tables = (
+                self.transformer.get_input_embeddings(),
+                self.transformer.get_output_embeddings(),
+            )
+            name, hub = self.recipe.model_name, self.recipe.source.hub
+            adapted = adapters.load_adapter(self.transformer, name, hub.revision)
+            if any(checksum(t.weight) not in self.reloadable.checksums for t in tables if t):
+                self.provenance = dataclasses.replace(self.provenance, has_own_embeddings=True)
+        adapted.active_peft_config.revision = self.provenance.commit
+        return adapted
 
     @classmethod
-    def _load(cls, config: Any, serialization_dir: Any, *args: Any, **kwargs: Any) -> Model:
-        token = _archive_folder.set(serialization_dir)
+    def _load(
+        cls,
+        config: Params,
+        serialization_dir: Folder,
+        weights_file: Optional[Folder] = None,
+        cuda_device: int = -1,
+    ) -> Model:
+        own_config = config.duplicate().get("model").as_dict(quiet=True)
+        is_checkpoint = Path(weights_file or "best.th").name not in ("best.th", "weights.th")
+        # A checkpoint that leaves weights out is completed from the pretrained model.
+        needs_base = is_checkpoint and OMITTED in read_state_dict(weights_file)
+        token = _archive_folder.set(None if needs_base else serialization_dir)
         try:
-            return super()._load(config, serialization_dir, *args, **kwargs).eval()
+            model = super()._load(config, serialization_dir, weights_file, cuda_device).eval()
         finally:
             _archive_folder.reset(token)
+        model.archived_config = own_config
+        return model
 
-    def write_snapshot(self, serialization_dir: Any) -> None:
-        folder = Snapshot.folder_in(serialization_dir)
-        snapshot = Snapshot(folder, self._model_name, self.objective, self._checkpoint_limit)
-        snapshot.write(self._source, self.transformer, self.tokenizer)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
+        if prefix + OMITTED in state:
+            fill_omitted(state, prefix, self.state_dict(), self.provenance.base)
+        if self._awaits_stored_weights:
+            self._awaits_stored_weights = False
+            untie_where_stored_apart(self.transformer, state, f"{prefix}transformer")
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def write_snapshot(self, serialization_dir: Folder) -> None:
+        folder, recipe = Snapshot.folder_in(serialization_dir), self.recipe
+        snapshot = Snapshot(folder, recipe.model_name, self.objective, self._checkpoint_limit)
+        snapshot.write(recipe.source, self.transformer, self.tokenizer, self.provenance)
+
+    def stop_at(self, end_ids: list[int]) -> None:
+        """Have `generate` stop at the tokens that training ends an answer with."""
+        settings = getattr(self.transformer, "generation_config", None)
+        if settings is not None and self.training_objective.is_autoregressive:
+            own = settings.eos_token_id
+            own = own if isinstance(own, list) else [] if own is None else [own]
+            if not set(end_ids) <= set(own):
+                settings.eos_token_id = list(dict.fromkeys([*own, *end_ids]))
 
     def forward(
         self,

@@ -1,6 +1,8 @@
 """Finds out on a few tokens what a model really does, in place of a list of model names."""
 
 import inspect
+import itertools
+import re
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -8,10 +10,16 @@ import torch
 import transformers
 from allennlp.common.checks import ConfigurationError
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
 from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
-from allennlp_finetune.modeling.speedups.repacking import repack
+from allennlp_finetune.modeling.speedups.repacking import repack, windows_of
+from allennlp_finetune.pretrained import position_limit, text_config
+
+# Two records of an odd length, so that no window or block of tokens lines up with their border.
+_RECORD_TOKENS = 9
+_MOST_RECORD_TOKENS = 257
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,16 @@ class Traits:
     forward_options: dict[str, Any]
 
 
-def hidden_before_output(transformer: Any, inputs: dict[str, Any]) -> list[Tensor]:
+def probe_tokens(config: PretrainedConfig, ordinary: list[int]) -> list[int]:
+    """Enough for a model that compresses runs of tokens to compress one in each half."""
+    settings = text_config(config).to_dict()
+    rates = re.findall(r"\d+", str([settings[key] for key in settings if "compress_ra" in key]))
+    half = min(max([_RECORD_TOKENS, *(int(rate) + 1 for rate in rates)]), _MOST_RECORD_TOKENS)
+    half = min(half, (position_limit(config) or 2 * half) // 2)
+    return list(itertools.islice(itertools.cycle(ordinary[-2 * half :]), 2 * half))
+
+
+def hidden_before_output(transformer: PreTrainedModel, inputs: dict[str, Any]) -> list[Tensor]:
     """Run the model, and take what its output projection is given instead of projecting it."""
     taken: list[Tensor] = []
 
@@ -45,12 +62,16 @@ def hidden_before_output(transformer: Any, inputs: dict[str, Any]) -> list[Tenso
     return taken
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
+def agree(first: Tensor, second: Tensor) -> bool:
+    # Some models rule tokens out with a huge negative logit.
+    first, second = first.masked_fill(first < -1e4, 0), second.masked_fill(second < -1e4, 0)
     tolerance = max(1e-4, 8 * torch.finfo(first.dtype).eps) * float(first.abs().max())
     return first.shape == second.shape and float((first - second).abs().max()) <= tolerance
 
 
-def _why_unfusable(transformer: Any, inputs: dict[str, Any], logits: Tensor) -> Optional[str]:
+def _why_unfusable(
+    transformer: PreTrainedModel, inputs: dict[str, Any], logits: Tensor
+) -> Optional[str]:
     output = transformer.get_output_embeddings()
     if type(output) is not torch.nn.Linear or output.out_features != logits.size(-1):
         return "its output layer is not one plain Linear"
@@ -63,12 +84,12 @@ def _why_unfusable(transformer: Any, inputs: dict[str, Any], logits: Tensor) -> 
         taken = hidden_before_output(transformer, inputs)
     except (RuntimeError, IndexError, ValueError):
         taken = []
-    if len(taken) != 1 or not _agree(output(taken[0]), logits):
+    if len(taken) != 1 or not agree(output(taken[0]), logits):
         return "its logits are not one projection of its hidden states"
     return None
 
 
-def _has_extra_loss(transformer: Any, inputs: dict[str, Any]) -> bool:
+def _has_extra_loss(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     ids = inputs["input_ids"]
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # GPT-2 warns about a loss that we never train on
@@ -84,10 +105,10 @@ def _has_extra_loss(transformer: Any, inputs: dict[str, Any]) -> bool:
         torch.nn.functional.cross_entropy(logits[:-1], ids[0, 1:]),
         torch.nn.functional.cross_entropy(logits, ids[0]),
     )
-    return not any(_agree(result.loss.reshape(()).to(result.logits), loss) for loss in plain)
+    return not any(agree(result.loss.reshape(()).to(result.logits), loss) for loss in plain)
 
 
-def _influence(transformer: Any, inputs: dict[str, Any], watched: slice) -> Tensor:
+def _influence(transformer: PreTrainedModel, inputs: dict[str, Any], watched: slice) -> Tensor:
     """Which input positions the logits at `watched` depend on at all, by their gradient."""
     embedded: list[Tensor] = []
 
@@ -102,21 +123,25 @@ def _influence(transformer: Any, inputs: dict[str, Any], watched: slice) -> Tens
     return gradient.reshape(inputs["input_ids"].numel(), -1).ne(0).any(1)
 
 
-def _isolates_records(transformer: Any, inputs: dict[str, Any]) -> bool:
+def _isolates_records(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     if "position_ids" not in inspect.signature(transformer.forward).parameters:
         return False
+    if getattr(text_config(transformer.config), "index_topk", None):
+        return False  # sparse attention picks other keys in a longer row, past any probe's length
     ids = inputs["input_ids"]
     half = ids.size(1) // 2
     packed = {**inputs, "position_ids": torch.arange(half, device=ids.device).repeat(1, 2)}
     if _influence(transformer, packed, slice(half, None))[:half].any():
         return False
     alone = transformer(**{**inputs, "input_ids": ids[:, half:]}).logits
-    return _agree(alone, transformer(**packed).logits[:, half:])
+    return agree(alone, transformer(**packed).logits[:, half:])
 
 
-def _follows_any_layout(transformer: Any, inputs: dict[str, Any]) -> bool:
+def _follows_any_layout(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     """Three records that share a start, against each of them alone."""
-    ids = inputs["input_ids"].repeat(3, 1).cpu()
+    # `repack_for` stays within a window, and the three together take two tokens more than one.
+    longest = max(6, min(windows_of(transformer.config), default=2**20) - 2)
+    ids = inputs["input_ids"][:, :longest].repeat(3, 1).cpu()
     ids[:, -2] = ids[0, :3]
     labels = torch.full_like(ids, NO_TARGET)
     labels[:, -2] = torch.arange(3)
@@ -128,17 +153,17 @@ def _follows_any_layout(transformer: Any, inputs: dict[str, Any]) -> bool:
     except (RuntimeError, ValueError, IndexError, TypeError):
         return False
     order = repacked.labels[repacked.labels != NO_TARGET]
-    return _agree(transformer(**{**inputs, "input_ids": ids}).logits[order, -2], logits)
+    return agree(transformer(**{**inputs, "input_ids": ids}).logits[order, -2], logits)
 
 
-def _is_stochastic(transformer: Any, inputs: dict[str, Any]) -> bool:
+def _is_stochastic(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     with torch.random.fork_rng([]):
         before = torch.get_rng_state()
         transformer.train()(**inputs)
         return not torch.equal(before, torch.get_rng_state())
 
 
-def probe(transformer: Any, objective: str, token_ids: list[int]) -> Traits:
+def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) -> Traits:
     """`token_ids` is an even number of ordinary tokens."""
     is_autoregressive = OBJECTIVES[objective].is_autoregressive
     options: dict[str, Any] = {"return_dict": True}

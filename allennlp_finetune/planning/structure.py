@@ -1,15 +1,18 @@
-"""Finds the anatomy of a torch model from its structure.
+"""Finds the anatomy of a torch model.
 
-The outermost numbered list inside a pretrained body is a stack of blocks. What is declared before
-it is on the input side and what follows is on the output side, with a few known corrections.
+The outermost numbered list inside a pretrained body is a stack of blocks. A run on a few tokens
+shows which of the other weights feed the blocks, and which follow them. A weight that such a run
+does not use, and any in an encoder-decoder, goes by its name and by where it is declared.
 """
 
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass, field, replace
 from typing import Iterator, Optional
 
 from torch import nn
 
 from allennlp_finetune.planning.anatomy import Anatomy, Kind, Part
+from allennlp_finetune.planning.tracing import trace
 
 _KIND_ORDER = ("embeddings", "layer", "final_norm", "pooler", "head", "module")
 
@@ -28,6 +31,11 @@ class _Stack:
     paths: list[str] = field(default_factory=list)
     length: int = 0
     prefix: str = ""
+    #: The number of its first block, where another stack runs before it.
+    first: int = 0
+
+    def blocks(self) -> list[str]:
+        return [f"{path}.{index}" for index in range(self.length) for path in self.paths]
 
 
 def _join(path: str, name: str) -> str:
@@ -123,8 +131,42 @@ def _loose_kind(local_name: str, owner: nn.Module, parent: nn.Module, is_late: b
     return "final_norm" if is_late else "embeddings"
 
 
-def _place_body(body: list[tuple[str, nn.Module]]) -> dict[str, _Place]:
+#: The stacks, the blocks in the order that they ran, and the first of those that each weight feeds.
+_Run = tuple[list[_Stack], list[str], dict[str, int]]
+_runs: "weakref.WeakKeyDictionary[nn.Module, tuple[list[str], Optional[_Run]]]"
+_runs = weakref.WeakKeyDictionary()
+
+
+def _run(transformer: nn.Module, prefix: str, body: tuple[str, nn.Module]) -> Optional[_Run]:
+    stacks, modules = _find_stacks(body[1], body[0]), dict(_walk(transformer, prefix))
+    found = trace(transformer, prefix, [block for stack in stacks for block in stack.blocks()])
+    if found is None or not found.outputs:
+        return None
+    ran = list(found.outputs)
+    used = [stack for stack in stacks if set(stack.blocks()) & set(ran)]
+    main = max(used, key=lambda s: sum(len(list(modules[p].parameters())) for p in s.paths))
+    # HRM has two stacks of the same blocks.
+    alike = [s for s in used if type(modules[s.blocks()[0]]) is type(modules[main.blocks()[0]])]
+    alike.sort(key=lambda stack: min(ran.index(one) for one in stack.blocks() if one in ran))
+    chosen = [replace(s, first=sum(o.length for o in alike[:i])) for i, s in enumerate(alike)]
+    order = [block for block in ran if any(block in stack.blocks() for stack in chosen)]
+    return chosen, order, found.first_fed(order)
+
+
+def _cached_run(model: nn.Module, body: list[tuple[str, nn.Module]]) -> Optional[_Run]:
+    for prefix, transformer in find_transformers(model).items():
+        if transformer.base_model is body[0][1]:
+            names = [name for name, _ in transformer.named_parameters(prefix)]
+            if _runs.get(transformer, ([],))[0] != names:
+                _runs[transformer] = names, _run(transformer, prefix, body[0])
+            return _runs[transformer][1]
+    return None
+
+
+def _place_body(model: nn.Module, body: list[tuple[str, nn.Module]]) -> dict[str, _Place]:
     stacks = _main_stacks(body)
+    run = _cached_run(model, body) if len(stacks) == 1 else None
+    stacks, order, first_fed = run or (stacks, [], {})
     total = sum(stack.length for stack in stacks)
 
     def block(name: str) -> Optional[_Place]:
@@ -133,12 +175,12 @@ def _place_body(body: list[tuple[str, nn.Module]]) -> dict[str, _Place]:
             for path in stack.paths:
                 if _is_under(name, path):
                     index = int(name[len(path) + 1 :].split(".")[0])
-                elif _is_under(name, _join(path.rpartition(".")[0], "conv")):
-                    index = 0  # DeBERTa's convolution follows the first block
                 else:
                     continue
                 below = offset + index
-                return _Place("layer", f"{stack.prefix}layer.{index}", below, total - 1 - below)
+                return _Place(
+                    "layer", f"{stack.prefix}layer.{stack.first + index}", below, total - 1 - below
+                )
             offset += stack.length
         return None
 
@@ -151,11 +193,19 @@ def _place_body(body: list[tuple[str, nn.Module]]) -> dict[str, _Place]:
             for name, _ in module.named_parameters(prefix=path, recurse=False):
                 place = block(name)
                 is_late = is_late or place is not None
+                if place is None and first_fed.get(name) == 0:
+                    place = _Place("embeddings", "embeddings")
+                elif place is None and 0 < first_fed.get(name, 0) < len(order):
+                    # It stands between two blocks, as DeBERTa's convolution does.
+                    is_table = isinstance(module, nn.Embedding)
+                    place = None if is_table else block(f"{order[first_fed[name] - 1]}.")
                 if place is None:
                     local_name = name[
                         len(root_path.rpartition(".")[0] if body[1:] else root_path) :
                     ]
                     kind = _loose_kind(local_name, module, parent, is_late)
+                    if kind == "embeddings" and first_fed.get(name) == len(order):
+                        kind = "final_norm"
                     place = _Place(kind, kind)
                 places[name] = place
     return places
@@ -169,7 +219,7 @@ def _is_decay_exempt(name: str, parameter: nn.Parameter, owner: nn.Module) -> bo
 
 def find_anatomy(model: nn.Module) -> Anatomy:
     bodies = _find_bodies(model)
-    in_body = {name: place for body in bodies for name, place in _place_body(body).items()}
+    in_body = {name: place for body in bodies for name, place in _place_body(model, body).items()}
     # AllenNLP's bert_pooler trains a copy of the pretrained pooler, outside the transformer.
     pooler_copies = [
         path

@@ -1,7 +1,10 @@
 """Checks and connects the components, once the trainer has them all. --dry-run gets this far."""
 
+from allennlp.data import DataLoader
+from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 
+from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.checks import check_run
@@ -12,14 +15,23 @@ from allennlp_finetune.training.parallel import follow_trainable_set
 from allennlp_finetune.training.scheduler import CosineAnnealing
 
 
+def _teach_reader_settings(model: Model, loader: DataLoader) -> None:
+    """Archives and exports must carry the template and the end tokens that were learned."""
+    reader = getattr(loader, "reader", None)
+    if isinstance(model, TransformerLanguageModel) and isinstance(
+        reader, TransformerLanguageModelReader
+    ):
+        if reader.chat_template is not None:
+            model.tokenizer.chat_template = reader.chat_template
+        model.stop_at(reader.answer_ends(loader.data_path))
+
+
 def assemble(trainer: GradientDescentTrainer) -> None:
     pin_data(trainer.data_loader, trainer._validation_data_loader)
     shuffle_whole_corpus(trainer.data_loader)
     check_run(trainer)
     check_validation_metric(trainer)
-    template = getattr(getattr(trainer.data_loader, "reader", None), "chat_template", None)
-    if template is not None and isinstance(trainer.model, TransformerLanguageModel):
-        trainer.model.tokenizer.chat_template = template  # exports must carry what was learned
+    _teach_reader_settings(trainer.model, trainer.data_loader)
     for component in (trainer._learning_rate_scheduler, *trainer._callbacks):
         if isinstance(component, (CosineAnnealing, AttachedCallback)):
             component.attach(trainer)

@@ -104,11 +104,30 @@ def _check_language_model(trainer: GradientDescentTrainer, loaders: list[DataLoa
             require(sign < 0, "validation_metric", f"+{name}", f"'-{name}', as lower is better")
 
 
+def _warn_of_lost_updates(optimizer: torch.optim.Optimizer) -> None:
+    """Adam moves a weight by about the rate, and half precision rounds a small move off."""
+    stuck = total = 0.0
+    for group in (one for inner in inner_optimizers(optimizer) for one in inner.param_groups):
+        rate = group.get("initial_lr", group.get("lr")) or 0
+        for weight in group["params"]:
+            total += weight.numel()
+            if rate and weight.numel() and weight.dtype in (torch.bfloat16, torch.float16):
+                sample = weight.detach().flatten()[:: 1 + weight.numel() // 4096]
+                stuck += float((sample - rate == sample).float().mean()) * weight.numel()
+    if stuck > 0.1 * total:
+        logger.warning(
+            f"The weights are in half precision, where a step at this rate is too small to change "
+            f"{stuck / total:.0%} of them. Remove the model's 'dtype' and set the trainer's "
+            "precision: 'bf16', or train a 'lora' adapter, which stays in float32."
+        )
+
+
 def check_run(trainer: GradientDescentTrainer) -> None:
     unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
     if unfreezers > 1:
         raise ConfigurationError("'callbacks' has 'gradual_unfreeze' twice. Join the schedules.")
     _check_scheduler(trainer, unfreezers > 0)
+    _warn_of_lost_updates(trainer.optimizer)
     loaders = {"train": trainer.data_loader, "validation": trainer._validation_data_loader}
     for name, loader in loaders.items():
         if loader is not None and count_batches(loader) == 0:

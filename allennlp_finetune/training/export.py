@@ -4,18 +4,33 @@ import logging
 from pathlib import Path
 from typing import Any, Dict, Optional
 
+from allennlp.common.util import JsonDict
+from allennlp.data import DataLoader
 from allennlp.nn.util import read_state_dict
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
+from allennlp_finetune import console
+from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
-from allennlp_finetune.exporting.folder import check_destination, export
+from allennlp_finetune.exporting.folder import check_destination, export, withdraw
+from allennlp_finetune.exporting.rehearsal import rehearse
+from allennlp_finetune.exporting.verifying import SavedModelError
 from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.loop.gradients import first_non_finite
+from allennlp_finetune.training.loop.seeding import preserved_random_state
 from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
+
+
+def _describe(loader: DataLoader) -> str:
+    is_ours = isinstance(loader.reader, TransformerLanguageModelReader)
+    return f"{loader.data_path}" + (
+        f" ({loader.reader.describe(loader.data_path)})" if is_ours else ""
+    )
 
 
 @register(TrainerCallback, "export_transformer")
@@ -42,15 +57,29 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         super().attach(trainer)
         check_destination(self.directory)
         self._exportable = find_exportable(trainer.model, self._module, self._adapter_only)
+        loaders = {"Training": trainer.data_loader, "Validation": trainer._validation_data_loader}
+        data = {name: _describe(one) for name, one in loaders.items() if hasattr(one, "data_path")}
+        self._training = Training.of(getattr(trainer.data_loader, "reader", None), data)
+        if trainer._primary:
+            with workers.outside_process_group(), preserved_random_state():
+                rehearse(
+                    self._exportable, self.directory.resolve(), self._adapter_only, self._training
+                )
 
-    def _export(self) -> None:
+    def _export(self, metrics: Optional[JsonDict] = None) -> bool:
+        """With the run's metrics it is the last export, which is verified."""
         broken = first_non_finite(self._exportable.transformer.named_parameters())
         if broken is not None:
             logger.warning(f"{broken} is not finite, so {self.directory} is left as it was.")
-        else:
-            # Inside the group, transformers would write on the first node only.
-            with workers.outside_process_group():
-                export(self._exportable, self.directory, self._adapter_only)
+            return False
+        training = self._training._replace(metrics=metrics or {})
+        # Inside the group, transformers would write on the first node only.
+        with workers.outside_process_group(), console.saving("exporting") as advance:
+            advance(0)
+            export(
+                self._exportable, self.directory, self._adapter_only, metrics is not None, training
+            )
+        return True
 
     def on_batch(
         self,
@@ -99,5 +128,18 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         best = Path(self.serialization_dir, "best.th")
         if best.exists():
             trainer.model.load_state_dict(read_state_dict(best))
-        self._export()
-        logger.info(f"The best weights are exported to {self.directory}")
+        try:
+            if not self._export(metrics):
+                return
+        except SavedModelError as error:
+            if self._exported_step is not None:
+                withdraw(self.directory)  # it was written in the same way, and never checked
+            raise SavedModelError(
+                f"The export to {self.directory} was not kept: {error.message}. The checkpoints "
+                f"and best.th are intact in {self.serialization_dir}; once the cause is mended, "
+                "--recover writes it again."
+            ) from error
+        notes = left_out(self._exportable, self._training, self._adapter_only)
+        logger.info(
+            " ".join([f"The best weights are exported to {self.directory}", "(checked).", *notes])
+        )

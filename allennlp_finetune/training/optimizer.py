@@ -37,7 +37,13 @@ def inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optim
 
 def group_plans(optimizer: torch.optim.Optimizer) -> list[GroupPlan]:
     """The plans that the `transformer` optimizer built this optimizer's groups from."""
-    return [one.group_plan for one in inner_optimizers(optimizer) if hasattr(one, "group_plan")]
+    return [
+        one.group_plan for one in inner_optimizers(optimizer) if getattr(one, "group_plan", None)
+    ]
+
+
+def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
+    return any(hasattr(one, "group_plan") for one in inner_optimizers(optimizer))
 
 
 @contextmanager
@@ -88,7 +94,9 @@ class TransformerOptimizer(CheckedKeys, Optimizer):
             base_params = Params({"type": base_params})
         base_class = _base_class(base_params)
         if options == GroupOptions() and not parameter_groups:
-            return base.construct(model_parameters=model_parameters)
+            optimizer = base.construct(model_parameters=model_parameters)
+            optimizer.group_plan = None  # it is ours all the same
+            return optimizer
         if issubclass(base_class, MultiOptimizer):
             raise ConfigurationError(
                 "optimizer 'transformer': 'base' is of type 'multi', which has no single rate. "

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from allennlp_finetune.modeling.objectives import NO_TARGET
 from allennlp_finetune.modeling.speedups.attention import skips_hidden_keys
@@ -98,12 +99,16 @@ def repack(
     return Repacked({**inputs, **layout}, new_labels)
 
 
-def _settings(config: Any, keys: tuple[str, ...]) -> list[int]:
+def _settings(config: PretrainedConfig, keys: tuple[str, ...]) -> list[int]:
     """Also from the text model of a multimodal config, and from the rotary settings."""
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
     found = [getattr(owner, key, None) or rope.get(key) for owner in (config, text) for key in keys]
     return [value for value in found if value]
+
+
+def windows_of(config: PretrainedConfig) -> list[int]:
+    return _settings(config, _WINDOW_KEYS)
 
 
 def repack_for(
@@ -113,7 +118,7 @@ def repack_for(
     config = transformer.config
     if any(labels.size(1) > switch for switch in _settings(config, (_ROPE_SWITCH_KEY,))):
         return None
-    windows = _settings(config, _WINDOW_KEYS)
+    windows = windows_of(config)
     longest = min([LONGEST_ROW, *windows]) if skips_hidden_keys(transformer) else 0
     repacked = repack(inputs, labels, may_share, transformer.dtype, longest)
     if repacked is None or any(repacked.labels.size(1) > window for window in windows):

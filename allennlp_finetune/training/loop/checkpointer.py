@@ -13,6 +13,7 @@ from allennlp.training import Checkpointer, GradientDescentTrainer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.atomic import atomically
+from allennlp_finetune.console import saving
 from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
@@ -24,12 +25,13 @@ Point = tuple[int, int]
 class _DeferredErrors:
     """Holds back a failed write until torch is done: it would garble the error, or abort."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], advance: Callable[[int], None]) -> None:
+        self._file, self._advance = file, advance
         self.error: Optional[OSError] = None
 
     def write(self, data: bytes) -> None:
         self._attempt(self._file.write, data)
+        self._advance(len(data))
 
     def flush(self) -> None:
         self._attempt(self._file.flush)
@@ -43,8 +45,8 @@ class _DeferredErrors:
 
 
 def save_atomically(value: object, path: Union[str, Path]) -> None:
-    with atomically(path) as partial, open(partial, "wb") as file:
-        writer = _DeferredErrors(file)
+    with atomically(path) as partial, open(partial, "wb") as file, saving("saving") as advance:
+        writer = _DeferredErrors(file, advance)
         torch.save(value, writer)
         if writer.error is not None:
             raise writer.error

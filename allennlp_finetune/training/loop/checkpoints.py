@@ -112,7 +112,8 @@ class Checkpoints:
         weights, saved = trainer._parallel.state_dict(), self._saved_weights()
         if not trainer._primary:
             return
-        if saved is not None and trainer._moving_average is None:
+        is_whole = not trainer._training_state.fixed_weights()
+        if saved is not None and is_whole and trainer._moving_average is None:
             try:
                 with atomically(path) as partial:
                     os.link(saved, partial)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Mapping, Optional
 
 from allennlp.common import Registrable
 from allennlp.common.checks import ConfigurationError
@@ -13,7 +13,9 @@ from allennlp.data import DataLoader
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.moving_average import MovingAverage
 from allennlp.training.trainer import TrainerCheckpoint
+from torch import Tensor
 
+from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.training.length import RunLength
 from allennlp_finetune.training.loop import migration, schedules, stock_callbacks
 from allennlp_finetune.training.loop.data_identity import DataIdentity
@@ -22,6 +24,7 @@ from allennlp_finetune.training.loop.progress import Progress
 from allennlp_finetune.training.loop.resizing import take_new_length
 from allennlp_finetune.training.loop.validation import validation_steps
 from allennlp_finetune.training.loop.weighting import Totals
+from allennlp_finetune.training.optimizer import inner_optimizers
 from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.run_folder import data_changed
 
@@ -30,7 +33,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
+# Format 2 differs only in that its weights are always whole.
+_READABLE = (2, FORMAT)
 
 
 def named_callbacks(callbacks: list[TrainerCallback]) -> dict[str, TrainerCallback]:
@@ -133,14 +138,30 @@ class TrainingState:
         }
         if "moving_average" in state:
             state["moving_average"]["parameters"] = []  # the model's state has them
-        return TrainerCheckpoint(weights, state)
+        return TrainerCheckpoint(self.without_reloadable(weights), state)
+
+    def fixed_weights(self) -> list[str]:
+        """The names of those that can never change, if the model can load any of them again."""
+        trainer = self._trainer
+        if not isinstance(trainer.model, TransformerLanguageModel):
+            return []
+        optimizers = inner_optimizers(trainer.optimizer)
+        held = {w for one in optimizers for group in one.param_groups for w in group["params"]}
+        fixed = {w for w in trainer.model.parameters() if not w.requires_grad}
+        if trainer.model.adapted is None:
+            fixed -= held  # these may thaw
+        return [name for name, w in trainer.model.state_dict(keep_vars=True).items() if w in fixed]
+
+    def without_reloadable(self, weights: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        fixed = self.fixed_weights()
+        return self._trainer.model.reloadable.omit(weights, fixed) if fixed else weights
 
     def restore(self, checkpoint: TrainerCheckpoint) -> None:
         trainer, (weights, state) = self._trainer, checkpoint
         callbacks = named_callbacks(trainer._callbacks)
         if migration.is_format_1(state):
             state = migration.migrate(state, trainer, callbacks)
-        if state["version"] != FORMAT:
+        if state["version"] not in _READABLE:
             raise ConfigurationError(
                 "This checkpoint was written by another trainer, or by a later allennlp_finetune. "
                 "Recover it with the trainer and the version that wrote it."

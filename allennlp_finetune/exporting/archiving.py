@@ -1,0 +1,133 @@
+"""Writes a run's archive so that it stands alone, and proves it before it is put in place."""
+
+import io
+import json
+import logging
+import tarfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Callable, Iterator, Optional
+
+import torch
+from allennlp.common.util import JsonDict
+from allennlp.models import Model, load_archive
+from allennlp.nn.util import read_state_dict
+from tqdm.utils import CallbackIOWrapper
+
+from allennlp_finetune import console, remote_code
+from allennlp_finetune.exporting import verifying
+from allennlp_finetune.exporting.exportable import Exportable, all_exportables
+from allennlp_finetune.exporting.verifying import SavedModelError
+from allennlp_finetune.modeling.reloadable import checksum
+
+logger = logging.getLogger(__name__)
+
+# The process that trained the model leaves this for the one that archives it.
+_EXPECTED = ".expected_of_archive.th"
+_LARGE_BYTES = 200e6
+
+
+def _checksums(state: JsonDict) -> dict[str, str]:
+    dense = {k: v for k, v in state.items() if torch.is_tensor(v) and v.layout == torch.strided}
+    return {name: checksum(value) for name, value in dense.items()}
+
+
+@contextmanager
+def _with_best_weights(model: Model, best: JsonDict) -> Iterator[None]:
+    """The stock trainer ends on other weights after a recovery, and so can a callback."""
+    if _checksums(model.state_dict()) == _checksums(best):
+        yield
+        return
+    logger.warning("The weights in memory are not those of best.th, which the archive gets.")
+    own = {k: v.to("cpu", copy=True) for k, v in model.state_dict().items() if torch.is_tensor(v)}
+    model.load_state_dict(best)
+    try:
+        yield
+    finally:
+        model.load_state_dict(own, strict=False)
+
+
+def _tokens(exportable: Exportable) -> list[int]:
+    return exportable.tokenizer.encode(verifying.sample_text(exportable))
+
+
+def expect(model: Model, folder: Path) -> None:
+    """Note what the run's archive must give."""
+    samples = {}
+    with _with_best_weights(model, read_state_dict(folder / "best.th")):
+        weights = _checksums(model.state_dict())
+        for path, exportable in all_exportables(model).items():
+            # A transformer that does not run on text alone is held by its weights.
+            with suppress(SavedModelError), verifying.opening():
+                one = exportable()
+                ids = verifying.sample_ids(one)
+                samples[path] = _tokens(one), ids, verifying.outputs_of(one.transformer, ids)
+    is_on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
+    # `from_archive` names a file that the new archive must not need.
+    config = getattr(model, "archived_config", None)
+    torch.save((weights, samples, is_on_cpu, json.dumps(config)), folder / _EXPECTED)
+
+
+def forget_expected(folder: Path) -> None:
+    (folder / _EXPECTED).unlink(missing_ok=True)
+
+
+class _Packer(tarfile.TarFile):
+    advance: Callable[[int], None]
+    model_config: Optional[JsonDict]
+
+    def addfile(self, tarinfo: tarfile.TarInfo, fileobj: Optional[IO[bytes]] = None) -> None:  # type: ignore[override]
+        if fileobj and tarinfo.name == "config.json" and self.model_config:
+            text = json.dumps({**json.load(fileobj), "model": self.model_config}, indent=4).encode()
+            fileobj, tarinfo.size = io.BytesIO(text), len(text)
+        super().addfile(tarinfo, fileobj and CallbackIOWrapper(self.advance, fileobj))  # type: ignore[arg-type]
+
+
+class Archiver:
+    """Stands in for the module `tarfile` while AllenNLP archives a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, path = folder, folder / _EXPECTED
+        self._expected = torch.load(path) if path.exists() else None
+        self._size = (folder / "best.th").stat().st_size if (folder / "best.th").exists() else 0
+        forget_expected(folder)
+
+    @contextmanager
+    def open(self, path: Path, mode: str) -> Iterator[tarfile.TarFile]:
+        if self._size > _LARGE_BYTES:
+            logger.info(f"Archiving {self._size / 1e6:,.0f} MB of weights.")
+        # gzip's top level takes many minutes on weights that were once half precision, for little.
+        with _Packer.gzopen(path, "w", compresslevel=1) as packer:
+            with console.saving("archiving", self._size) as packer.advance:
+                packer.model_config = json.loads(self._expected[3]) if self._expected else None
+                yield packer
+
+    def _compare(self, archive: Path) -> None:
+        assert self._expected is not None
+        weights, samples, is_on_cpu, _ = self._expected
+        with verifying.opening(), remote_code.trusting():
+            model = load_archive(archive).model
+            for path, (tokens, ids, outputs) in samples.items():
+                exportable = all_exportables(model)[path]()
+                if _tokens(exportable) != tokens:
+                    raise SavedModelError("its tokenizer gives other ids")
+                actual = verifying.outputs_of(exportable.transformer, ids)
+                verifying.compare_outputs(outputs, actual, is_on_cpu)
+        found = _checksums(model.state_dict())
+        for name in (name for name in weights if found.get(name) != weights[name]):
+            raise SavedModelError(f"its weight {name} is not the trained one")
+
+    def verify(self, archive: Path) -> bool:
+        """False for a run with nothing to go by: it was interrupted, or is not the plugin's."""
+        if self._expected is None:
+            return False
+        if self._size > _LARGE_BYTES:
+            logger.info("Opening the archive again, to check it.")
+        try:
+            self._compare(archive)
+        except SavedModelError as error:
+            raise SavedModelError(
+                f"The archive was not kept: {error.message}. The checkpoints and best.th are "
+                f"intact in {self._folder}; once the cause is mended, --recover writes it again."
+            ) from error
+        return True

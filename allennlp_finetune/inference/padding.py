@@ -1,0 +1,65 @@
+"""Finds out whether prompts of different lengths can share a batch."""
+
+import weakref
+
+import torch
+from transformers import PreTrainedModel
+
+from allennlp_finetune.modeling.probes import agree
+
+# Settings that count or look at the padding, as if it were text.
+_COUNTS_PADDING = ("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
+_findings: "weakref.WeakKeyDictionary[PreTrainedModel, bool]" = weakref.WeakKeyDictionary()
+
+
+def left_padded(
+    prompts: list[list[int]], pad_id: int, device: torch.device
+) -> dict[str, torch.Tensor]:
+    width = max(map(len, prompts))
+    ids = [[pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return {
+        "input_ids": torch.tensor(ids, device=device),
+        "attention_mask": torch.tensor(mask, device=device),
+    }
+
+
+def _first_logits(
+    transformer: PreTrainedModel, prompts: list[list[int]], pad_id: int
+) -> torch.Tensor:
+    """Of the first prompt, over a few steps, so that the cache takes part."""
+    steps: list[torch.Tensor] = []
+    with transformer.register_forward_hook(lambda _, __, out: steps.append(out.logits[0, -1])):
+        transformer.generate(
+            **left_padded(prompts, pad_id, transformer.device),
+            max_new_tokens=3,
+            do_sample=False,
+            num_beams=1,
+            pad_token_id=pad_id,
+            eos_token_id=-1,
+        )
+    return torch.stack(steps)
+
+
+def _depends_on_longest_row(transformer: PreTrainedModel) -> bool:
+    config = transformer.config
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None)
+    return "longrope" in str(rope) or "dynamic" in str(rope)
+
+
+def ignores_padding(transformer: PreTrainedModel, sample: list[int], pad_id: int) -> bool:
+    """Recurrent models read the padding, and some others count their positions from it."""
+    settings = getattr(transformer, "generation_config", None) or transformer.config
+    if any(getattr(settings, key, 0) for key in _COUNTS_PADDING):
+        return False
+    if transformer not in _findings:
+        longer = sample[: max(2, len(sample) - 3)]
+        shorter = longer[::-2]
+        try:
+            alone = _first_logits(transformer, [shorter], pad_id)
+            fits = agree(alone, _first_logits(transformer, [shorter, longer], pad_id))
+        except Exception:  # a model that cannot take the batch may raise anything
+            fits = False
+        _findings[transformer] = fits and not _depends_on_longest_row(transformer)
+    return _findings[transformer]

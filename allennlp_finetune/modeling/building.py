@@ -1,0 +1,141 @@
+"""From the keys of a model to its transformer: pretrained, from scratch, or out of an archive."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping, Optional
+
+import torch
+import transformers
+from allennlp.common.checks import ConfigurationError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from allennlp_finetune.copies import keep_weights_unscaled
+from allennlp_finetune.hub import (
+    ADAPTER_CONFIG,
+    HubOptions,
+    Origin,
+    find_commit,
+    find_file,
+    find_origin,
+)
+from allennlp_finetune.modeling import loading
+from allennlp_finetune.modeling.reloadable import Reloadable
+from allennlp_finetune.pretrained import (
+    TokenizerSource,
+    find_objective,
+    load_config,
+    position_limit,
+)
+from allennlp_finetune.snapshot import Provenance, Snapshot
+
+_PROCESSOR_FILES = tuple(
+    f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model_name: str
+    source: TokenizerSource
+    objective: Optional[str]
+    config_overrides: Optional[Mapping[str, object]]
+    from_scratch: bool
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Built:
+    transformer: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    objective: str
+    #: The checkpoint's own limit, before `config_overrides`.
+    position_limit: Optional[int]
+    provenance: Provenance
+    reloadable: Reloadable = Reloadable()
+
+
+def from_snapshot(recipe: Recipe, snapshot: Snapshot) -> Built:
+    """With random weights, for the archive's to be loaded into."""
+    provenance, trust = snapshot.provenance(), recipe.source.hub.trust_remote_code
+    config = snapshot.config(trust)
+    transformer = loading.random_transformer(
+        config, snapshot.objective, recipe.dtype, trust, provenance.model_class
+    )
+    transformer.name_or_path = transformer.config.name_or_path = provenance.base
+    snapshot.restore_generation_config(transformer)
+    if recipe.source.added_tokens:
+        provenance = dataclasses.replace(provenance, has_own_embeddings=True)
+    tokenizer = snapshot.tokenizer(trust)
+    return Built(transformer, tokenizer, snapshot.objective, snapshot.position_limit, provenance)
+
+
+def _side_files(origin: Origin, config: object) -> dict[str, str]:
+    """A processor's files, and the adapter's config. Only a multimodal model is asked the hub."""
+    is_multimodal = hasattr(config, "vision_config") or hasattr(config, "audio_config")
+    names = _PROCESSOR_FILES if is_multimodal or Path(origin.name).is_dir() else ()
+    found = {name: find_file(origin.name, name, origin.hub) for name in names}
+    found[ADAPTER_CONFIG] = origin.adapter_config
+    return {name: path.read_text(encoding="utf-8") for name, path in found.items() if path}
+
+
+def _check_adapter_keys(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> None:
+    problem = f"'model_name' is the adapter {recipe.model_name!r}, which fits only its own base"
+    if recipe.from_scratch:
+        raise ConfigurationError(f"{problem}. Remove 'from_scratch'.")
+    if len(tokenizer) > len(recipe.source.load_unchanged()):
+        raise ConfigurationError(
+            f"{problem} and tokens. To add tokens, go on from a merged export in its place."
+        )
+
+
+def _take_generation_config(transformer: PreTrainedModel, name: str, hub: HubOptions) -> None:
+    path = find_file(name, "generation_config.json", hub)
+    if path is not None:
+        transformer.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
+
+
+def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
+    """`begun` is the snapshot of a run that is recovered, which keeps its tokenizer and commit."""
+    source, hub = recipe.source, recipe.source.hub
+    origin = find_origin(recipe.model_name, hub)
+    if begun is not None and begun.provenance().commit and begun.model_name == recipe.model_name:
+        commit = begun.provenance().commit
+        origin = origin._replace(hub=dataclasses.replace(origin.hub, revision=commit))
+    own_config = load_config(origin.name, None, origin.hub)
+    config = load_config(origin.name, recipe.config_overrides, origin.hub)
+    keep_weights_unscaled(config)
+    objective = find_objective(config, recipe.objective)
+    tokenizer = source.load() if begun is None else begun.tokenizer(hub.trust_remote_code)
+    if origin.adapter_config is not None:
+        _check_adapter_keys(recipe, tokenizer)
+    has_other_tokenizer = source.name != recipe.model_name
+    reloadable, has_own_embeddings = Reloadable(), bool(source.added_tokens)
+    if recipe.from_scratch:
+        loading.fit_config_to_tokenizer(config, tokenizer, has_other_tokenizer)
+        transformer = loading.random_transformer(
+            config, objective, recipe.dtype, hub.trust_remote_code
+        )
+    else:
+        if has_other_tokenizer:
+            loading.check_same_vocabulary(recipe.model_name, source)
+        transformer, random_names = loading.load_pretrained(origin, config, objective, recipe.dtype)
+        first_new_row = loading.embed_new_tokens(transformer, tokenizer, source)
+        has_own_embeddings = first_new_row < len(tokenizer)
+        reloadable = Reloadable.of(transformer, random_names, range(first_new_row, len(tokenizer)))
+    if origin.adapter_config is not None:
+        _take_generation_config(transformer, recipe.model_name, hub)
+    provenance = Provenance(
+        base=origin.name,
+        commit=find_commit(origin),
+        model_class=type(transformer).__name__,
+        has_remote_code=not type(transformer).__module__.startswith("transformers."),
+        has_own_embeddings=has_own_embeddings,
+        files=_side_files(origin, own_config),
+        outer_config=json.loads(config.to_json_string())
+        if loading.is_half_of_one(transformer.config, objective)
+        else None,
+    )
+    limit = position_limit(own_config)
+    return Built(transformer, tokenizer, objective, limit, provenance, reloadable)

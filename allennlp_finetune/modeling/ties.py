@@ -1,0 +1,35 @@
+"""Keeps a config's word on tied embeddings true, since archives and exports are built from it."""
+
+from typing import Mapping
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+def declare_untied(transformer: PreTrainedModel) -> None:
+    for module in transformer.modules():
+        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+            module.config.tie_word_embeddings = False
+
+
+def correct_declared_tie(transformer: PreTrainedModel) -> None:
+    """A checkpoint may say that it is tied and hold two tables, which transformers leaves apart."""
+    ends = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+    first, second = (getattr(end, "weight", None) for end in ends)
+    if first is not None and second is not None and first.data_ptr() != second.data_ptr():
+        declare_untied(transformer)
+
+
+def untie_where_stored_apart(
+    transformer: PreTrainedModel, state: Mapping[str, Tensor], prefix: str
+) -> None:
+    """For an archive whose config has that fault: one of its tables would overwrite the other."""
+    first_names: dict[Tensor, str] = {}
+    for path, module in transformer.named_modules(prefix=prefix):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            key, first = f"{path}.{name}", first_names.setdefault(weight, f"{path}.{name}")
+            if key != first and key in state and first in state:
+                if not torch.equal(state[key], state[first]):
+                    setattr(module, name, torch.nn.Parameter(weight.clone(), weight.requires_grad))
+                    declare_untied(transformer)
