@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterator, Optional, Union
 
+import torch
 from allennlp.commands import evaluate, predict, train
 from allennlp.commands.train import TrainModel
 from allennlp.common import Params, Tqdm
@@ -24,6 +25,7 @@ from allennlp.common.util import JsonDict, is_distributed
 from allennlp.data import DatasetReader, Vocabulary
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
 from allennlp.models import Model, archival
+from allennlp.nn.initializers import PretrainedModelInitializer
 from allennlp.predictors import Predictor
 from allennlp.training import GradientDescentTrainer
 from allennlp.training import util as training_util
@@ -35,6 +37,7 @@ from allennlp_finetune.atomic import atomically
 from allennlp_finetune.exporting import archiving
 from allennlp_finetune.exporting.bundling import bundle_checkpoints
 from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.reloadable import OMITTED, fill_omitted
 from allennlp_finetune.training import checks, loaders, narration, run_folder
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
@@ -153,6 +156,27 @@ def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: A
     if run_config.names_plugin(run) and run.trainer._primary:
         archiving.forget_expected(Path(run.serialization_dir))
         bundle_checkpoints(run.model, Path(run.serialization_dir))
+
+
+@Wrap(Model, "from_archive", "keeps the model's config, so that the next archive stands alone")
+def _from_archive(
+    original: Original, cls: type, archive_file: str, vocab: Optional[Vocabulary] = None
+) -> Model:
+    return archiving.open_to_go_on(archive_file, vocab)
+
+
+@Wrap(PretrainedModelInitializer, "__call__", "takes a checkpoint that leaves weights out")
+def _initialize(
+    original: Original,
+    initializer: PretrainedModelInitializer,
+    tensor: torch.Tensor,
+    parameter_name: str,
+    **keys: object,
+) -> None:
+    if OMITTED in initializer.weights:
+        name = initializer.parameter_name_overrides.get(parameter_name, parameter_name)
+        fill_omitted(initializer.weights, "", {name: tensor}, "its pretrained model")
+    original(initializer, tensor, parameter_name, **keys)
 
 
 _building_reader = Wrap(DatasetReader, "__init__", "in `plan`, reads the first worker's share")

@@ -68,6 +68,17 @@ def _reading_from(serialization_dir: str) -> Iterator[None]:
         _forget(folders)
 
 
+def _without_weights(folder: str, keys: Mapping[str, object]) -> object:
+    """AllenNLP's `load_weights=False` loses the constructor's keys, such as `add_pooling_layer`."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, **keys)
+    kinds = transformers.MODEL_MAPPING[type(config)]
+    kind = kinds[0] if isinstance(kinds, (list, tuple)) else kinds
+    taken = {*inspect.signature(kind).parameters, "attn_implementation", "dtype", "torch_dtype"}
+    return transformers.AutoModel.from_config(config, **{k: keys[k] for k in taken & keys.keys()})
+
+
 def _redirect(module: ModuleType) -> None:
     @around(module, "get")
     def get(original: Callable[..., Any], *args: object, **kwargs: object) -> object:
@@ -75,8 +86,10 @@ def _redirect(module: ModuleType) -> None:
         folder = _folder_of("models", given["model_name"])
         if folder is None:
             return original(*args, **kwargs)
-        keys = _local(given.get("kwargs", {}))
-        model = original(folder, given["make_copy"], load_weights=False, **keys)
+        spec = module.TransformerSpec(folder, None, None, None)
+        if spec not in module._model_cache:
+            module._model_cache[spec] = _without_weights(folder, _local(given.get("kwargs", {})))
+        model = original(folder, given["make_copy"])
         model.name_or_path = model.config.name_or_path = given["model_name"]
         return model
 

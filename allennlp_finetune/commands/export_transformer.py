@@ -9,10 +9,11 @@ from allennlp.commands import Subcommand
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.quiet import quietly
+from allennlp_finetune.console import errors_as_messages
 from allennlp_finetune.data.errors import RecordError
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
-from allennlp_finetune.exporting.folder import check_destination, export
+from allennlp_finetune.exporting.folder import check_destination, check_spares_base, export
 from allennlp_finetune.exporting.verifying import SavedModelError
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import register
@@ -32,10 +33,13 @@ def _run(args: argparse.Namespace) -> None:
             reader, {n: config[key] for n, key in paths.items() if config.get(key)}
         )
         exportable = find_exportable(model, args.module, args.adapter_only)
+        check_spares_base(exportable, args.directory)
+    with errors_as_messages():
         try:
             difference = export(exportable, args.directory, args.adapter_only, True, training)
         except SavedModelError as error:
-            raise SavedModelError(f"Nothing was exported: {error.message}.") from error
+            problem = f"Opened again, {error.message}; nothing was exported."
+            raise SavedModelError(problem) from error
     print(
         f"Exported to {args.directory}. Loaded again from there, its outputs differ from the "
         f"archive's by at most {difference:.1e}.",

@@ -3,18 +3,21 @@
 import io
 import json
 import logging
+import shutil
 import tarfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Callable, Iterator, Optional
+from typing import IO, Any, Callable, Iterator, Optional
 
 import torch
 from allennlp.common.util import JsonDict
+from allennlp.data import Vocabulary
 from allennlp.models import Model, load_archive
 from allennlp.nn.util import read_state_dict
 from tqdm.utils import CallbackIOWrapper
 
 from allennlp_finetune import console, remote_code
+from allennlp_finetune.atomic import remove
 from allennlp_finetune.exporting import verifying
 from allennlp_finetune.exporting.exportable import Exportable, all_exportables
 from allennlp_finetune.exporting.verifying import SavedModelError
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The process that trained the model leaves this for the one that archives it.
 _EXPECTED = ".expected_of_archive.th"
+_OWN_VOCABULARY, _OWN_CONFIG = ".vocabulary_of_archive", "_config_of_archive"
 _LARGE_BYTES = 200e6
 
 
@@ -63,18 +67,43 @@ def expect(model: Model, folder: Path) -> None:
                 ids = verifying.sample_ids(one)
                 samples[path] = _tokens(one), ids, verifying.outputs_of(one.transformer, ids)
     is_on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
-    # `from_archive` names a file that the new archive must not need.
-    config = getattr(model, "archived_config", None)
+    config = getattr(model, _OWN_CONFIG, None)
+    if config is not None:
+        # The run's vocabulary is only what was added to that of the earlier archive.
+        model.vocab.save_to_files(str(folder / _OWN_VOCABULARY))
+        for carried in (path for path in (folder / "vocabulary").glob(".*") if path.is_dir()):
+            shutil.copytree(carried, folder / _OWN_VOCABULARY / carried.name)
     torch.save((weights, samples, is_on_cpu, json.dumps(config)), folder / _EXPECTED)
 
 
 def forget_expected(folder: Path) -> None:
-    (folder / _EXPECTED).unlink(missing_ok=True)
+    for name in (_EXPECTED, _OWN_VOCABULARY):
+        remove(folder / name)
+
+
+def open_to_go_on(archive_file: str, vocab: Optional[Vocabulary]) -> Model:
+    """As `from_archive` does. The model keeps its config, to stand in the next archive."""
+    archive = load_archive(archive_file)
+    model, config = archive.model, archive.config.as_dict(quiet=True)["model"]
+    sizes = {name: model.vocab.get_vocab_size(name) for name in model.vocab.get_namespaces()}
+    if vocab:
+        model.vocab.extend_from_vocab(vocab)
+        model.extend_embedder_vocab()
+    # With more labels, the config would build another model than this one.
+    if all(model.vocab.get_vocab_size(name) == size for name, size in sizes.items()):
+        vars(model)[_OWN_CONFIG] = config
+    return model
 
 
 class _Packer(tarfile.TarFile):
     advance: Callable[[int], None]
     model_config: Optional[JsonDict]
+
+    def add(self, name: str, arcname: str, *args: Any, **keys: Any) -> None:  # type: ignore[override]
+        is_own = arcname == "vocabulary" and self.model_config
+        super().add(
+            Path(name).with_name(_OWN_VOCABULARY) if is_own else name, arcname, *args, **keys
+        )
 
     def addfile(self, tarinfo: tarfile.TarInfo, fileobj: Optional[IO[bytes]] = None) -> None:  # type: ignore[override]
         if fileobj and tarinfo.name == "config.json" and self.model_config:
@@ -90,7 +119,6 @@ class Archiver:
         self._folder, path = folder, folder / _EXPECTED
         self._expected = torch.load(path) if path.exists() else None
         self._size = (folder / "best.th").stat().st_size if (folder / "best.th").exists() else 0
-        forget_expected(folder)
 
     @contextmanager
     def open(self, path: Path, mode: str) -> Iterator[tarfile.TarFile]:
@@ -100,7 +128,10 @@ class Archiver:
         with _Packer.gzopen(path, "w", compresslevel=1) as packer:
             with console.saving("archiving", self._size) as packer.advance:
                 packer.model_config = json.loads(self._expected[3]) if self._expected else None
-                yield packer
+                try:
+                    yield packer
+                finally:
+                    forget_expected(self._folder)
 
     def _compare(self, archive: Path) -> None:
         assert self._expected is not None

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from allennlp.common import cached_transformers
+from allennlp.modules.token_embedders import PretrainedTransformerEmbedder
 
 from allennlp_compat.patches import bundled_checkpoints as bundle
 from allennlp_finetune.atomic import atomically
@@ -19,16 +20,15 @@ def bundle_checkpoints(model: torch.nn.Module, serialization_dir: Path) -> None:
     if folder.is_dir() or not config_file.is_file():
         return  # a recovered run has it already, and one with no config is never archived
     # Only a transformer inside the model gets its weights from the archive.
-    held = {getattr(getattr(one, "config", None), "name_or_path", None) for one in model.modules()}
-    cached = cached_transformers._model_cache.items()
-    configs = {spec.model_name: one.config for spec, one in cached if spec.model_name in held}
+    held = {getattr(getattr(one, "config", None), "name_or_path", "") for one in model.modules()}
+    cached = {spec.model_name: one.config for spec, one in cached_transformers._model_cache.items()}
+    configs = {name: cached[name] for name in held & cached.keys()}
+    # One that came out of an earlier archive is in no cache.
+    embedders = (one for one in model.modules() if isinstance(one, PretrainedTransformerEmbedder))
+    configs = {**{one.config.name_or_path: one.config for one in embedders}, **configs}
     text = config_file.read_text(encoding="utf-8")
-    tokenizers = [
-        name for name in bundle.TOKENIZER_KEYS if name in held or json.dumps(name) in text
-    ]
-    tokenizers = [
-        n for n in tokenizers if any(n == k for k, _ in cached_transformers._tokenizer_cache)
-    ]
+    loaded = {name: one for (name, _), one in cached_transformers._tokenizer_cache.items()}
+    tokenizers = [name for name in loaded if name in held or json.dumps(name) in text]
     if not configs and not tokenizers:
         return
     manifest: dict[str, dict[str, str]] = {"models": {}, "tokenizers": {}}
@@ -43,8 +43,11 @@ def bundle_checkpoints(model: torch.nn.Module, serialization_dir: Path) -> None:
             try:
                 # As it was loaded, since the archive's config changes it again in the same way.
                 fresh = transformers.AutoTokenizer.from_pretrained(
-                    name, **bundle.TOKENIZER_KEYS[name]
+                    name, **bundle.TOKENIZER_KEYS.get(name, {})
                 )
+            except OSError:  # it came out of an earlier archive
+                fresh = loaded[name]
+            try:
                 fresh.save_pretrained(str(partial / f"tokenizer_{index}"))
                 manifest["tokenizers"][name] = f"tokenizer_{index}"
             except (NotImplementedError, ValueError, TypeError) as error:

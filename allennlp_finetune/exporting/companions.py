@@ -31,7 +31,14 @@ class Training(NamedTuple):
 
 def _with_defaults(template: str, variables: Mapping[str, object]) -> str:
     """Python's literals are Jinja's too, and Jinja trims the line break after each block."""
-    lines = [f"{{% set {name} = {name} | default({v!r}) %}}\n" for name, v in variables.items()]
+    lines = [
+        # transformers always passes its special tokens, and None for `documents`.
+        f"{{% set {name} = {value!r} %}}\n"
+        if name.endswith("_token")
+        else f"{{% set {name} = {value!r} if {name} | default(none) is none else {name} %}}\n"
+        for name, value in variables.items()
+        if name.isidentifier()
+    ]
     return "".join(lines) + template
 
 

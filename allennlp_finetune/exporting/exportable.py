@@ -49,9 +49,15 @@ class Exportable:
         if self.adapted is not None:
             return merged_copy(self.adapted)
         if self.parent_name is not None:
-            parent = transformers.AutoModel.from_pretrained(
-                self.parent_name, **load_options(torch.float32)
-            )
+            try:
+                parent = transformers.AutoModel.from_pretrained(
+                    self.parent_name, **load_options(torch.float32)
+                )
+            except OSError as error:
+                raise ConfigurationError(
+                    f"The model holds only a 'sub_module' of {self.parent_name!r}, and an export "
+                    "takes the rest from there. Put that checkpoint back."
+                ) from error
             parent.resize_token_embeddings(len(self.transformer.get_input_embeddings().weight))
             self.trained_part_of(parent).load_state_dict(self.transformer.state_dict())
             return parent

@@ -35,6 +35,17 @@ def check_destination(directory: Path) -> None:
     _exported_files(directory)
 
 
+def check_spares_base(exportable: Exportable, directory: Path) -> None:
+    """Adapters and checkpoints that leave frozen weights out are of no use without their base."""
+    base = exportable.provenance and Path(exportable.provenance.base)
+    is_needed = not all(weight.requires_grad for weight in exportable.transformer.parameters())
+    if base and is_needed and base.exists() and base.resolve() == directory.resolve():
+        raise ConfigurationError(
+            f"The export's directory {str(directory)!r} is the model's own base, whose frozen "
+            "weights the run still needs. Choose a new or empty directory."
+        )
+
+
 def _save(exportable: Exportable, folder: Path, adapter: bool) -> torch.nn.Module:
     try:
         with warnings.catch_warnings():
@@ -48,7 +59,7 @@ def _save(exportable: Exportable, folder: Path, adapter: bool) -> torch.nn.Modul
             whole.save_pretrained(str(folder), max_shard_size=_NO_SHARDS)
             return whole
     except Exception as error:
-        if isinstance(error, OSError) or means_no_room(error):
+        if isinstance(error, (OSError, ConfigurationError)) or means_no_room(error):
             raise
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         raise SavedModelError(f"it cannot be written ({cause})") from error

@@ -37,8 +37,9 @@ def rehearse(exportable: Exportable, directory: Path, adapter: bool, training: T
         except SavedModelError as error:
             if adapter:
                 fix = (
-                    "An adapter needs its base unchanged, which some 'init_lora_weights' and an "
-                    "'initializer' do not leave it. Remove 'adapter_only' for a merged export."
+                    "An adapter cannot carry every change to its base, such as those of some "
+                    "'init_lora_weights', of an 'initializer', or of 'added_tokens' under an "
+                    "adapted embedding. Remove 'adapter_only' for a merged export."
                 )
             elif exportable.adapted is not None:
                 fix = "Change 'lora', or set 'adapter_only'."

@@ -50,7 +50,9 @@ def options_of_adapter(adapter_config: str, given: Optional[Options]) -> Options
         # peft stores the modules that a pattern such as "all-linear" came to.
         is_same = stored.get(key) == value or (key == "target_modules" and isinstance(value, str))
         if isinstance(value, list) and isinstance(stored.get(key), list):
-            is_same = sorted(map(str, value)) == sorted(map(str, stored[key]))
+            own, held = set(map(str, value)), set(map(str, stored[key]))
+            # To keep a tie, peft adds to the modules that it was given.
+            is_same = own == held or (own <= held and bool(stored.get("ensure_weight_tying")))
         if not is_same:
             raise ConfigurationError(
                 f"'lora.{key}' is {value!r}, but 'model_name' is an adapter that has "

@@ -10,11 +10,9 @@ from typing import Any, Dict, Iterator, Optional
 import torch
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
-from allennlp.common.util import JsonDict
 from allennlp.data import Vocabulary
 from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
-from allennlp.nn.util import read_state_dict
 from torch import Tensor
 
 from allennlp_compat.patch import replaced
@@ -32,7 +30,12 @@ from allennlp_finetune.modeling.objectives import (
     unpack,
 )
 from allennlp_finetune.modeling.probes import hidden_before_output, probe, probe_tokens
-from allennlp_finetune.modeling.reloadable import OMITTED, checksum, fill_omitted
+from allennlp_finetune.modeling.reloadable import (
+    OMITTED,
+    checksum,
+    fill_omitted,
+    leaves_weights_out,
+)
 from allennlp_finetune.modeling.speedups import recomputing, speed_up
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
@@ -113,8 +116,6 @@ class TransformerLanguageModel(CheckedKeys, Model):
         self.recipe = building.Recipe(
             model_name, source, objective, config_overrides, from_scratch, loading.DTYPES[dtype]
         )
-        #: The config of the archive that this model was opened from, if it was.
-        self.archived_config: Optional[JsonDict] = None
         snapshot = Snapshot.find(_archive_folder.get(), source)
         is_stored = snapshot is not None and snapshot.model_name == model_name
         self._awaits_stored_weights = is_stored
@@ -188,21 +189,18 @@ class TransformerLanguageModel(CheckedKeys, Model):
         weights_file: Optional[Folder] = None,
         cuda_device: int = -1,
     ) -> Model:
-        own_config = config.duplicate().get("model").as_dict(quiet=True)
-        is_checkpoint = Path(weights_file or "best.th").name not in ("best.th", "weights.th")
         # A checkpoint that leaves weights out is completed from the pretrained model.
-        needs_base = is_checkpoint and OMITTED in read_state_dict(weights_file)
+        needs_base = leaves_weights_out(weights_file or Path(serialization_dir, "best.th"))
         token = _archive_folder.set(None if needs_base else serialization_dir)
         try:
-            model = super()._load(config, serialization_dir, weights_file, cuda_device).eval()
+            return super()._load(config, serialization_dir, weights_file, cuda_device).eval()
         finally:
             _archive_folder.reset(token)
-        model.archived_config = own_config
-        return model
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
         if prefix + OMITTED in state:
-            fill_omitted(state, prefix, self.state_dict(), self.provenance.base)
+            fill_omitted(state, prefix, self.state_dict(), repr(self.provenance.base))
+            del state[prefix + OMITTED]
         if self._awaits_stored_weights:
             self._awaits_stored_weights = False
             untie_where_stored_apart(self.transformer, state, f"{prefix}transformer")

@@ -5,9 +5,11 @@ rows of added tokens are in no pretrained model, so they stay, as `NAME#new_rows
 """
 
 import json
+import os
+import zipfile
 import zlib
 from dataclasses import dataclass
-from typing import Collection, Mapping, MutableMapping
+from typing import Collection, Mapping, MutableMapping, Union
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -51,21 +53,29 @@ class Reloadable:
         return {**kept, OMITTED: torch.tensor(list(listing), dtype=torch.uint8)}
 
 
+def leaves_weights_out(path: Union[str, os.PathLike]) -> bool:
+    """Told from the file's names of tensors, without loading any."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as file:
+        pickles = (file.read(name) for name in file.namelist() if name.endswith("data.pkl"))
+        return any(OMITTED.encode() in content for content in pickles)
+
+
 def fill_omitted(
     state: MutableMapping[str, Tensor], prefix: str, own: Mapping[str, Tensor], base: str
 ) -> None:
-    """Complete a state with the model's own weights, which must be those that were left out."""
-    listing = json.loads(bytes(state.pop(prefix + OMITTED).tolist()))
-    for name, expected in listing["checksums"].items():
-        value, rows = own.get(name), state.pop(prefix + name + _NEW_ROWS, None)
+    """Put in those of `own` that were left out. They must be as they were then."""
+    listing = json.loads(bytes(state[prefix + OMITTED].tolist()))
+    for name in listing["checksums"].keys() & own.keys():
+        value, rows = own[name].detach(), state.pop(prefix + name + _NEW_ROWS, None)
         start = listing["first_new_row"]
-        if value is not None and rows is not None:
-            if value[start : start + len(rows)].shape == rows.shape:
-                value = value.to("cpu", copy=True)
-                value[start : start + len(rows)] = rows
-        if value is None or checksum(value) != expected:
+        if rows is not None and value[start : start + len(rows)].shape == rows.shape:
+            value = value.to("cpu", copy=True)
+            value[start : start + len(rows)] = rows
+        if checksum(value) != listing["checksums"][name]:
             raise ConfigurationError(
-                f"This checkpoint leaves out the frozen weights of {base!r}, but {name} is no "
+                f"This checkpoint leaves out the frozen weights of {base}, but {name} is no "
                 "longer what it was. Put that model back as it was, or go on from the run's "
                 "best.th, which is whole."
             )

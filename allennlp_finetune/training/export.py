@@ -14,7 +14,12 @@ from allennlp_finetune import console
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
-from allennlp_finetune.exporting.folder import check_destination, export, withdraw
+from allennlp_finetune.exporting.folder import (
+    check_destination,
+    check_spares_base,
+    export,
+    withdraw,
+)
 from allennlp_finetune.exporting.rehearsal import rehearse
 from allennlp_finetune.exporting.verifying import SavedModelError
 from allennlp_finetune.registration import CheckedKeys, register, require
@@ -57,6 +62,7 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         super().attach(trainer)
         check_destination(self.directory)
         self._exportable = find_exportable(trainer.model, self._module, self._adapter_only)
+        check_spares_base(self._exportable, self.directory)
         loaders = {"Training": trainer.data_loader, "Validation": trainer._validation_data_loader}
         data = {name: _describe(one) for name, one in loaders.items() if hasattr(one, "data_path")}
         self._training = Training.of(getattr(trainer.data_loader, "reader", None), data)

@@ -414,7 +414,7 @@ def test_a_callbacks_state_follows_its_name_and_not_its_place():
     trainer._callbacks += [Counter(1), Counter(10)]
     trainer.train()
     state = runs.weights("run", "training_state_e2_b0.th")
-    assert state["version"] == 2 and state["callbacks"]["gradual_unfreeze"]["stage"] == 1
+    assert state["version"] == 3 and state["callbacks"]["gradual_unfreeze"]["stage"] == 1
     trainer = runs.build(runs.changed(config, {"trainer.num_epochs": 3}), "run").trainer
     counters = [Counter(1), Counter(10)]
     trainer._callbacks[:0] = [TrainerCallback("."), *counters]
@@ -426,7 +426,7 @@ def test_a_checkpoint_of_another_trainer_or_a_later_format_is_refused():
     runs.build(runs.lm_config({"trainer.type": ...}), "stock").trainer.train()
     runs.build(runs.lm_config(), "later").trainer.train()
     path = Path("later/training_state_e2_b0.th")
-    torch.save({**torch.load(path), "version": 3}, path)
+    torch.save({**torch.load(path), "version": 4}, path)
     for folder in ("stock", "later"):
         with pytest.raises(ConfigurationError, match="another trainer, or by a later"):
             runs.build(runs.lm_config(), folder).trainer.train()

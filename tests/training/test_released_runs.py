@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from allennlp_finetune.modeling.reloadable import OMITTED, fill_omitted
 from tests import runs
 from tests.released_runs import KINDS
 
@@ -24,7 +25,11 @@ def test_the_same_config_gives_the_same_weights(kind, recover, steps_run, monkey
         shutil.copytree(kind, "run")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     runs.train(config, recover=recover, include_package=["tests.counting"])
-    assert runs.largest_difference(runs.last_weights("run"), runs.weights(kind, "last.th")) < 1e-6
+    last, released = runs.last_weights("run"), runs.weights(kind, "last.th")
+    if OMITTED in last:  # frozen weights must have the released ones' checksums
+        fill_omitted(last, "", released, kind)
+        del last[OMITTED]
+    assert runs.largest_difference(last, released) < 1e-6
     assert runs.largest_difference(runs.weights("run"), runs.weights(kind)) < 1e-6
     assert runs.metrics("run") == pytest.approx(runs.metrics(kind), rel=1e-5)
     lines = map(json.loads, Path(kind, "record.jsonl").read_text().splitlines())

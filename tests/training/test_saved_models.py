@@ -325,3 +325,75 @@ def test_half_precision_weights_that_cannot_move_get_a_warning(changes, warns, c
     keys = {"model.dtype": "bfloat16", "trainer.optimizer.base.lr": 2e-5}
     runs.build(runs.lm_config({**keys, **changes}))
     assert ("too small to change" in caplog.text) == warns
+
+
+@current
+@pytest.mark.parametrize("adapter_only", [False, True])
+def test_an_export_never_replaces_the_base_that_its_run_needs(adapter_only):
+    runs.train(runs.lm_config(EXPORT), "a")
+    keys = {"directory": os.path.abspath("a/transformer"), "adapter_only": adapter_only}
+    changes = {**both(model_name="a/transformer"), **LORA}
+    changes["trainer.callbacks"] = [{"type": "export_transformer", **keys}]
+    with pytest.raises(ConfigurationError, match="is the model's own base"):
+        runs.build(runs.lm_config(changes))
+
+
+@current
+def test_an_exports_template_has_every_variable_that_training_had():
+    template = "{{ documents[0].t }}{{ eos_token }}" + tiny.CHAT_TEMPLATE
+    variables = {"documents": [{"t": "cat"}], "eos_token": "<|end|>", "no-name": 1}
+    keys = {
+        "dataset_reader.chat_template": template,
+        "dataset_reader.chat_template_kwargs": variables,
+    }
+    runs.train(runs.lm_config({**EXPORT, **keys}))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/transformer")
+    assert tokenizer.apply_chat_template([user("a")], tokenize=False).startswith(
+        "cat<|end|><|start"
+    )
+
+
+def test_a_stock_archive_keeps_its_transformers_own_arguments():
+    key = "model.text_field_embedder.token_embedders.tokens.transformer_kwargs"
+    runs.train(runs.classifier_config({key: {"add_pooling_layer": False}}))
+    assert not any("pooler" in name for name in load_archive("run/model.tar.gz").model.state_dict())
+
+
+def test_a_stock_archive_from_an_archive_stands_alone():
+    base = own_base("bert")
+    config = json.loads(json.dumps(runs.classifier_config()).replace(tiny.folder("bert"), base))
+    runs.train(config, "first")
+    lines = Path("train.jsonl").read_text().splitlines()
+    runs.write_lines("train.jsonl", [line for line in lines if "True" in line] * 9 + lines)
+    live = runs.train(
+        {**config, "model": {"type": "from_archive", "archive_file": "first/model.tar.gz"}}
+    )
+    for gone in (base, "first"):
+        shutil.rmtree(gone)
+    cached_transformers._clear_caches()
+    predictor = Predictor.from_path("run/model.tar.gz")
+    assert predictor._model.vocab._token_to_index["labels"] == live.vocab._token_to_index["labels"]
+    assert runs.largest_difference(predictor._model.state_dict(), live.state_dict()) == 0
+    assert predictor.predict("the cat")["label"] in ("True", "False")
+
+
+def test_a_checkpoint_that_leaves_weights_out_serves_under_any_name_and_in_an_initializer():
+    live = runs.train(runs.lm_config({"trainer.no_grad": ["wte"], "validation_data_path": ...}))
+    assert "omitted" in runs.last_weights("run")
+    os.remove("run/best.th")
+    shutil.copy("run/model_state_e2_b0.th", "run/best.th")
+    assert same_logits(live, load_archive("run").model)
+    regexes = [[".*", {"type": "pretrained", "weights_file_path": "run/best.th"}]]
+    assert same_logits(
+        live, runs.build(runs.lm_config({"model.initializer.regexes": regexes})).model
+    )
+
+
+@current
+def test_an_adapter_goes_on_with_the_options_that_peft_has_rewritten():
+    lora = {"r": 2, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    config = runs.lm_config({"model.lora": lora, **ADAPTER}, "llama", tie_word_embeddings=True)
+    first = runs.train(config, "a")
+    assert same_logits(
+        first, runs.build(runs.changed(config, both(model_name="a/transformer"))).model
+    )
