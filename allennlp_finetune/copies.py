@@ -37,6 +37,9 @@ def twin(module: _Module) -> _Module:
     result = _copy(module, lambda values: values)
     for part in result.modules():
         keep_weights_unscaled(getattr(part, "config", None))
+        # Some hybrids fail on their own default cache, which a single pass has no use for.
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False
     return result
 
 

@@ -96,17 +96,18 @@ def check_parts(model: TransformerLanguageModel) -> None:
 
     def feeding(output: object) -> set[str]:
         leaves = torch.utils._pytree.tree_leaves(output)
-        total = sum(t.sum() for t in leaves if torch.is_tensor(t) and t.requires_grad)
-        found = torch.autograd.grad(
-            total, [*weights.values()], retain_graph=True, allow_unused=True
-        )
+        sums = [t.sum() for t in leaves if torch.is_tensor(t) and t.requires_grad]
+        if not sums:  # HRM runs its first cycles without autograd, and Reformer all its blocks
+            return set()
+        found = torch.autograd.grad(sums, [*weights.values()], retain_graph=True, allow_unused=True)
         return {name for name, gradient in zip(weights, found) if gradient is not None}
 
     first, every = feeding(outputs[0]), feeding(outputs)
     late = set(anatomy.of_kind("final_norm", "pooler", "head"))
     if any(part.name.startswith("decoder.") for part in blocks):
         late -= {name for name in late if ".encoder." in name}  # `final_norm` is both stacks'
-    wrong = (every & late) | (feeding(logits) - every) & set(anatomy.of_kind("embeddings"))
+    after = feeding(logits) - every if every else set()
+    wrong = (every & late) | after & set(anatomy.of_kind("embeddings"))
     wrong |= first - set(anatomy.of_kind("embeddings")) - set(blocks[0].parameters)
     if wrong:
         raise Differs(f"autograd puts {min(wrong)} in another part")
