@@ -4,6 +4,8 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 START_UP_FILE = "allennlp_compat.pth"
+CONFIGS = "training_config"
+COMMANDS = ("export-transformer", "plan", "recipe", "report")
 
 # AllenNLP's own pins no longer resolve, so it is installed with --no-deps and what it needs is
 # listed here, with lower bounds that the 2022 libraries satisfy too.
@@ -51,6 +53,8 @@ class BuildWithStartUpFile(build_py):
             root = self.get_finalized_command("install").install_lib
         else:
             root = self.build_lib
+            configs = Path(root, "allennlp_finetune", CONFIGS)
+            self.copy_tree(CONFIGS, str(configs))  # for `allennlp recipe`
         self.mkpath(root)
         self.copy_file(START_UP_FILE, str(Path(root, START_UP_FILE)))
 
@@ -74,9 +78,10 @@ setup(
         "lora": ["peft>=0.17"],
         "parquet": ["pyarrow>=12"],
         "report": ["matplotlib>=3.6"],
-        "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "test": ["hypothesis", "pytest", "pytest-xdist", "seqeval"],
         "lint": ["mypy", "ruff", "types-tabulate"],
-        "bench": ["accelerate", "datasets", "trl"],
+        "bench": ["accelerate", "datasets", "seqeval", "trl"],
     },
+    entry_points={"allennlp.subcommands": [f"{name} = allennlp_finetune" for name in COMMANDS]},
     cmdclass={"build_py": BuildWithStartUpFile},
 )

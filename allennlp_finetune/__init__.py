@@ -13,12 +13,22 @@ if os.environ.get("ALLENNLP_COMPAT") != "0":
     allennlp_compat.install()  # for a checkout that is on the path but not installed
 
 from allennlp_finetune import host, moved  # noqa: F401
-from allennlp_finetune.commands import export_transformer, plan, report  # noqa: F401
+from allennlp_finetune.commands import export_transformer, plan, recipe, report  # noqa: F401
+from allennlp_finetune.data.labelled.reader import (
+    TransformerClassifierReader,
+    TransformerTaggerReader,
+)
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.data.splitting import SplitReader
 from allennlp_finetune.inference.predictor import TransformerLanguageModelPredictor
+from allennlp_finetune.inference.task_predictors import (
+    TransformerClassifierPredictor,
+    TransformerTaggerPredictor,
+)
 from allennlp_finetune.modeling.head import LanguageModelHead
 from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.tasks.classifier import TransformerClassifier
+from allennlp_finetune.modeling.tasks.tagger import TransformerTagger
 from allennlp_finetune.training.export import ExportTransformer
 from allennlp_finetune.training.optimizer import TransformerOptimizer
 from allennlp_finetune.training.recorder import RunRecorder
@@ -34,8 +44,14 @@ __all__ = [
     "LanguageModelHead",
     "RunRecorder",
     "SplitReader",
+    "TransformerClassifier",
+    "TransformerClassifierPredictor",
+    "TransformerClassifierReader",
     "TransformerLanguageModel",
     "TransformerLanguageModelPredictor",
     "TransformerLanguageModelReader",
     "TransformerOptimizer",
+    "TransformerTagger",
+    "TransformerTaggerPredictor",
+    "TransformerTaggerReader",
 ]

@@ -36,11 +36,13 @@ from allennlp_finetune import console, remote_code, run_config
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.exporting import archiving
 from allennlp_finetune.exporting.bundling import bundle_checkpoints
-from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.reloadable import OMITTED, fill_omitted
+from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training import checks, loaders, narration, run_folder
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
+from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loop.divergence import NonFiniteError
 from allennlp_finetune.training.loop.seeding import preserved_random_state
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
@@ -92,13 +94,19 @@ class Wrap:
 
 def _without_default_check(model: Model, keys: JsonDict) -> JsonDict:
     """The confidence check refuses ALBERT and BLOOM, whose design is not the user's to change."""
-    is_ours = isinstance(model, TransformerLanguageModel)
+    is_ours = isinstance(model, TransformerModel)
     return {"run_confidence_checks": False, **keys} if is_ours else keys
 
 
-@Wrap(GradientDescentTrainer, "from_partial_objects", "names a `no_grad` that freezes everything")
+@Wrap(
+    GradientDescentTrainer,
+    "from_partial_objects",
+    "checks `no_grad`, and sets our models' defaults",
+)
 def _check_stock_keys(original: Original, cls: type, model: Model, *args: Any, **keys: Any) -> Any:
     checks.check_no_grad(model, keys.get("no_grad"))
+    if isinstance(model, TransformerModel) and len(args) < 6:  # else it is among `args`
+        keys.setdefault("validation_metric", model.default_validation_metric)
     return original(cls, model, *args, **_without_default_check(model, keys))
 
 
@@ -149,10 +157,12 @@ def _build_run(original: Original, keys: JsonDict) -> TrainModel:
 @Wrap(TrainModel, "__init__", "stores the transformers' configs and tokenizers for the archive")
 def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: Any) -> None:
     original(run, *args, **kwargs)
-    if isinstance(run.model, TransformerLanguageModel):
+    if isinstance(run.model, TransformerModel):
         run.batch_weight_key = run.batch_weight_key or "num_tokens"
         if run.trainer._primary:
             run.model.write_snapshot(run.serialization_dir)
+    if isinstance(run.model, TaskModel) and run.evaluation_data_loader is not None:
+        check_labels(run.model, run.trainer.data_loader, run.evaluation_data_loader)
     if run_config.names_plugin(run) and run.trainer._primary:
         archiving.forget_expected(Path(run.serialization_dir))
         bundle_checkpoints(run.model, Path(run.serialization_dir))
@@ -316,6 +326,8 @@ def _load_for_whole_data(original: Original, *args: Any, **kwargs: Any) -> archi
 @Wrap(evaluate, "evaluate_from_archive", "gives our models the brief console").by_name
 def _evaluate(original: Original, keys: JsonDict) -> JsonDict:
     config = run_config.archived(keys["archive_file"], keys.get("cmd_overrides", ""))
+    if run_config.builds_task_model(config):
+        keys["batch_weight_key"] = keys.get("batch_weight_key") or "num_tokens"
     with _console_for(config) as is_brief, _opening_archive.scoped(_load_for_whole_data):
         metrics = original(**keys)
         if is_brief:

@@ -16,7 +16,8 @@ from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer, Trainer
 
 from allennlp_finetune.data.splitting import SplitReader
-from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.loaders import readers_in
 from allennlp_finetune.training.optimizer import group_plans, is_wrapped
@@ -28,14 +29,14 @@ def uses_plugin(trainer: Trainer) -> bool:
     if not isinstance(trainer, GradientDescentTrainer):
         return False
     pieces = [trainer, trainer.model, trainer._learning_rate_scheduler, *trainer._callbacks]
-    ours = (FinetuneTrainer, TransformerLanguageModel, CosineAnnealing, AttachedCallback)
+    ours = (FinetuneTrainer, TransformerModel, CosineAnnealing, AttachedCallback)
     return bool(group_plans(trainer.optimizer)) or any(isinstance(one, ours) for one in pieces)
 
 
 def names_plugin(run: TrainModel) -> bool:
     """Also where our part changes nothing in training, as an optimizer with only its `base`."""
     trainer = run.trainer
-    if isinstance(run.model, TransformerLanguageModel) or uses_plugin(trainer):
+    if isinstance(run.model, TransformerModel) or uses_plugin(trainer):
         return True
     if not isinstance(trainer, GradientDescentTrainer):
         return False
@@ -56,8 +57,12 @@ def is_finetune(trainer_keys: object) -> bool:
 
 
 def is_ours(config: JsonDict) -> bool:
-    is_our_model = _builds(config.get("model"), Model, TransformerLanguageModel)
+    is_our_model = _builds(config.get("model"), Model, TransformerModel)
     return is_our_model or is_finetune(config.get("trainer"))
+
+
+def builds_task_model(config: JsonDict) -> bool:
+    return _builds(config.get("model"), Model, TaskModel)
 
 
 def is_brief(config: JsonDict) -> bool:

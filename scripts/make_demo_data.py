@@ -8,6 +8,7 @@ import inspect
 import io
 import json
 import keyword
+import re
 import sys
 import tokenize
 from pathlib import Path
@@ -69,6 +70,20 @@ def tagged_lines() -> Iterator[str]:
                 line.append(token)
 
 
+def entity_lines(rows: list[tuple[str, str, str]]) -> Iterator[str]:
+    """CoNLL columns. Each docstring is put in a sentence that names its module and its owner."""
+    frames = ("In {m} , {n} does this :", "See {n} from {m} :", "The {m} module has {n} :")
+    for index, (module, name, text) in enumerate(rows):
+        for word in frames[index % len(frames)].split():
+            if word == "{n}":
+                for place, part in enumerate(name.replace(".", " . ").split()):
+                    yield f"{part}\t{'I' if place else 'B'}-FUNCTION"
+            else:
+                yield f"{module}\tB-MODULE" if word == "{m}" else f"{word}\tO"
+        yield from (f"{word}\tO" for word in re.findall(r"\w+|\S", text)[:24])
+        yield ""
+
+
 def write_json_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
 
@@ -79,6 +94,7 @@ def main(folder: Path) -> None:
     (folder / "tagged.txt").write_text("\n".join(list(dict.fromkeys(tagged_lines()))[:400]) + "\n")
     rows = docstrings()
     write_json_lines(folder / "docstrings.jsonl", ({"text": t, "label": m} for m, _, t in rows))
+    (folder / "entities.conll").write_text("\n".join(entity_lines(rows)) + "\n", "utf-8")
     questions = [(f"What does {module}.{name} do?", text) for module, name, text in rows]
     write_json_lines(
         folder / "questions.jsonl",

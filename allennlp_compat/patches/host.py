@@ -85,6 +85,18 @@ def loader_lock_context(module: ModuleType) -> None:
                 return original(loader, queue, ctx)
 
 
+def _import_owner(command: str, commands: ModuleType) -> None:
+    """An installed package may declare the command, for when no plugin of the user's has it."""
+    from importlib import metadata  # only here, since every process imports this module
+
+    declared = (entry for package in metadata.distributions() for entry in package.entry_points)
+    owners = [e for e in declared if (e.group, e.name) == ("allennlp.subcommands", command)]
+    if owners:
+        commands.import_plugins()
+        if command not in commands.Subcommand.list_available():
+            owners[0].load()
+
+
 @patch(
     "allennlp.commands",
     reason="--include-package is read too late for a package to add a subcommand",
@@ -97,4 +109,5 @@ def included_subcommands(module: ModuleType) -> None:
             early.add_argument("--include-package", action="append", default=[])
             for package in early.parse_known_args()[0].include_package:
                 module.import_module_and_submodules(package)
+            _import_owner(sys.argv[1], module)
         return original(*args, **kwargs)

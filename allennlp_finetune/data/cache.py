@@ -101,7 +101,8 @@ class TokenStore:
 
 def _write(corpus: Corpus, file: IO[bytes]) -> None:
     token_count = document_count = 0
-    progress = Tqdm.tqdm(desc="tokenizing", unit=" tokens", unit_scale=True)
+    unit = " rows" if corpus.stores_rows else " tokens"
+    progress = Tqdm.tqdm(desc="tokenizing", unit=unit, unit_scale=True)
     with progress, tempfile.TemporaryFile() as table:
         for file_index, (tokens, ends, lines) in corpus:
             file.write(tokens.astype("<i4", copy=False).tobytes())
@@ -110,7 +111,7 @@ def _write(corpus: Corpus, file: IO[bytes]) -> None:
             table.write(rows.T.tobytes())
             token_count += len(tokens)
             document_count += len(ends)
-            progress.update(len(tokens))
+            progress.update(len(ends if corpus.stores_rows else tokens))
         table.seek(0)
         shutil.copyfileobj(table, file)
     file.write(json.dumps(corpus.summary()).encode())

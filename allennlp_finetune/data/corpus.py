@@ -9,10 +9,10 @@ from allennlp.common.util import JsonDict
 from allennlp_finetune.data.documents import Encoded
 from allennlp_finetune.data.errors import RecordError, data_error
 from allennlp_finetune.data.formats import FormatOptions, find_format, read_records
-from allennlp_finetune.data.kinds import RecordKind
+from allennlp_finetune.data.formats.fields import FieldReader
+from allennlp_finetune.data.kinds.base import RecordEncoder
 from allennlp_finetune.data.notes import Notes, Tally
 from allennlp_finetune.data.records import Record
-from allennlp_finetune.data.schema import Schema
 from allennlp_finetune.data.splitting import Split
 
 
@@ -23,14 +23,16 @@ class Corpus:
         self,
         files: list[Path],
         options: FormatOptions,
-        schema: Schema,
-        kinds: Mapping[str, RecordKind],
+        schema: FieldReader,
+        kinds: Mapping[str, RecordEncoder],
         split: Optional[Split],
+        stores_rows: bool = False,
     ) -> None:
-        self.files = files
+        """With `stores_rows`, a document is a whole row in the reader's own encoding."""
+        self.files, self.stores_rows = files, stores_rows
         self._formats = [find_format(file, options, schema) for file in files]
         self._options, self._schema, self._kinds, self._split = options, schema, kinds, split
-        self._first: Optional[tuple[Path, int, RecordKind]] = None
+        self._first: Optional[tuple[Path, int, RecordEncoder]] = None
         self._records_seen = self._records_kept = 0
         self._kinds_kept: dict[str, None] = {}
         self._empty = Tally()

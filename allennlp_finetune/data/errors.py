@@ -5,6 +5,7 @@ from typing import Optional
 from allennlp.common.checks import ConfigurationError
 
 MAX_RECORD_CHARACTERS = 32_000_000
+MAX_SENTENCE_CHARACTERS = 1_000_000
 MAX_NESTING = 100
 
 

@@ -1,6 +1,7 @@
 """What a user should hear about a corpus. It is stored with the tokens, and told at every read."""
 
 from dataclasses import dataclass, field
+from typing import Optional
 
 from allennlp.common.util import JsonDict
 
@@ -31,6 +32,7 @@ class Notes:
         self._warned_here: tuple[str, ...] = ()
         self._remarks: list[tuple[int, str]] = []
         self._unused_fields: dict[str, None] = {}
+        self._counts: dict[str, dict[str, list[int]]] = {}
 
     def move_to(self, line: int) -> None:
         self.line, self._warned_here = line, ()
@@ -45,6 +47,11 @@ class Notes:
         """Something about the present file that needs no action."""
         self._remarks.append((self.file_index, text))
 
+    def count(self, group: str, name: str, times: int = 1, line: Optional[int] = None) -> None:
+        """Something that a summary adds up, such as a label. Its first place is kept."""
+        first = [0, self.file_index, line or self.line]
+        self._counts.setdefault(group, {}).setdefault(name, first)[0] += times
+
     def unused(self, name: str, looks_meant: bool) -> None:
         if len(self._unused_fields) < _MOST_FIELDS_NAMED:
             self._unused_fields[name] = None
@@ -57,6 +64,7 @@ class Notes:
     def as_json(self) -> JsonDict:
         return {
             "warnings": {text: [one.count, one.places] for text, one in self._warnings.items()},
+            "counts": self._counts,
             "remarks": self._remarks,
             "unused_fields": list(self._unused_fields),
         }

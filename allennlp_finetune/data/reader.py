@@ -1,21 +1,19 @@
 """The `transformer_lm` dataset reader."""
 
-import os
-import random
 from pathlib import Path
-from typing import Any, Iterator, Optional
+from typing import Any, Optional
 
 import numpy as np
-from allennlp.common import file_utils
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from allennlp.data import DatasetReader, Instance
 from allennlp.data.fields import TensorField
 
 from allennlp_finetune.data import cache, summary
+from allennlp_finetune.data.cached_reader import CachedReader, checked_names
 from allennlp_finetune.data.corpus import Corpus
 from allennlp_finetune.data.errors import RecordError, data_error
-from allennlp_finetune.data.files import DataPath, list_files
+from allennlp_finetune.data.files import DataPath
 from allennlp_finetune.data.formats import FormatOptions
 from allennlp_finetune.data.kinds import (
     ChatKind,
@@ -29,7 +27,7 @@ from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import InMemory, Layout, Row
 from allennlp_finetune.data.records import Record
 from allennlp_finetune.data.schema import FieldNames, Schema
-from allennlp_finetune.data.splitting import check_fraction, parse_split
+from allennlp_finetune.data.splitting import Split
 from allennlp_finetune.data.tokenizing import TextEncoder
 from allennlp_finetune.hub import HubOptions, find_origin
 from allennlp_finetune.pretrained import (
@@ -38,18 +36,10 @@ from allennlp_finetune.pretrained import (
     load_config,
     position_limit,
 )
-from allennlp_finetune.registration import CheckedKeys, register, require
+from allennlp_finetune.registration import register, require
 from allennlp_finetune.snapshot import Snapshot
 
 LONGEST_DEFAULT_ROW = 1024
-
-
-def _cache_folder(value: object) -> Optional[Path]:
-    if value is None or value is True:
-        return Path(file_utils.CACHE_DIRECTORY).with_name("token_cache")
-    is_path = isinstance(value, (str, os.PathLike))
-    require(is_path or value is False, "cache_directory", value, "a folder, or false")
-    return Path(str(value)).expanduser() if is_path else None
 
 
 def _row_options(
@@ -70,8 +60,10 @@ def _row_options(
 
 
 @register(DatasetReader, "transformer_lm")
-class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
+class TransformerLanguageModelReader(CachedReader[Layout]):
     """Reads text, prompts and chats into rows for the `transformer_lm` model."""
+
+    _schema: Schema
 
     def __init__(
         self,
@@ -109,18 +101,11 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
     ) -> None:
         super().__init__(max_instances, True, True, serialization_dir)
         self._options = FormatOptions(document, format, encoding, delimiter, quoting, header_line)
-        self._cache_folder = _cache_folder(cache_directory)
-        require(cache_limit_gb >= 0, "cache_limit_gb", cache_limit_gb, "a number from 0")
-        self._cache_bytes = cache_limit_gb * 1e9
+        self._set_up(cache_directory, cache_limit_gb, validation_fraction, allow_overlap)
         variables = {} if chat_template_kwargs is None else chat_template_kwargs
         example = "an object, such as { enable_thinking: false }"
         require(isinstance(variables, dict), "chat_template_kwargs", variables, example)
-        ignored = [] if ignore_fields is None else ignore_fields
-        are_names = isinstance(ignored, (list, tuple)) and all(isinstance(n, str) for n in ignored)
-        require(are_names, "ignore_fields", ignored, 'a list of names, such as ["label"]')
-        self.allow_overlap = allow_overlap
-        check_fraction(validation_fraction)
-        self.validation_fraction = validation_fraction
+        ignored = checked_names("ignore_fields", ignore_fields)
 
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
@@ -161,15 +146,12 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
         default_length = min(limit or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
         self.max_length = default_length if max_length is None else max_length
         self._rows = _row_options(framing, self.max_length, stride, packing, bos_every_row)
-        #: Set for a lazy loader, which shuffles only the rows that it holds.
-        self.shuffles_rows = False
-        #: Set for a training run, which keeps to the data that it read first under each path.
-        self.pins_data = False
-        self._key_of_path: dict[str, str] = {}
-        self._opened: dict[str, tuple[cache.TokenStore, Layout]] = {}
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_opened": {}}  # a spawned worker maps the cache itself
+    def _corpus(self, files: list[Path], split: Optional[Split]) -> Corpus:
+        return Corpus(files, self._options, self._schema, self._kinds, split)
+
+    def _tokenizer_settings(self) -> list[object]:
+        return [self._text.fingerprint(), self.objective]
 
     def _layout_of(self, data_path: DataPath, store: cache.TokenStore) -> Layout:
         kind = self._kinds[store.summary["kinds"][0]]
@@ -182,45 +164,10 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
             )
         return kind.layout(store, self._rows)
 
-    def _open(self, data_path: DataPath) -> tuple[cache.TokenStore, Layout]:
-        pinned = self._key_of_path.get(repr(data_path)) if self.pins_data else None
-        if pinned is not None and pinned not in self._opened:
-            store = cache.load_cached(pinned, self._cache_folder)
-            if store is not None:
-                self._opened[pinned] = store, self._layout_of(data_path, store)
-        if pinned in self._opened:
-            return self._opened[pinned]
-
-        path, split = parse_split(data_path, self.validation_fraction)
-        listing = list_files(path)
-        corpus = Corpus(listing.files, self._options, self._schema, self._kinds, split)
-        settings = [corpus.describe(), self._text.fingerprint(), self.objective]
-        key = cache.cache_key(listing.files, settings)
-        if pinned not in (None, key):
-            raise data_error(
-                data_path,
-                None,
-                "this has changed since the run began, and the token cache has no copy of it. "
-                "Put the old data back, and go on with --recover.",
-            )
-        if key not in self._opened:
-            summary.report_files(data_path, listing)
-            store = cache.load_or_build(corpus, key, self._cache_folder)
-            layout = self._layout_of(data_path, store)
-            summary.report(data_path, listing.files, store, layout, self.max_length)
-            self._opened[key] = store, layout
-            if self._cache_folder is not None:
-                cache.trim(self._cache_folder, self._cache_bytes, keep=self._opened)
-        self._key_of_path[repr(data_path)] = key
-        return self._opened[key]
-
-    def layout(self, data_path: DataPath) -> Layout:
-        return self._open(data_path)[1]
-
-    def fingerprint(self, data_path: DataPath) -> str:
-        """Equal for two paths only if they give the same tokens, in as many rows."""
-        store, layout = self._open(data_path)
-        return f"{store.fingerprint}-{len(layout)}"
+    def _report(
+        self, data_path: DataPath, files: list[Path], store: cache.TokenStore, layout: Layout
+    ) -> None:
+        summary.report(data_path, files, store, layout, self.max_length)
 
     def has_prompts(self, data_path: DataPath) -> bool:
         return self._open(data_path)[0].summary["kinds"] != [TextKind.name]
@@ -233,31 +180,8 @@ class TransformerLanguageModelReader(CheckedKeys, DatasetReader):
     def describe(self, data_path: DataPath) -> str:
         return summary.describe(*self._open(data_path), self.max_length)
 
-    def split_settings(self) -> dict[str, object]:
-        """What decides the side that a document falls on."""
-        fraction = {"validation_fraction": self.validation_fraction}
-        return {**fraction, **vars(self._options), **self._schema.settings()}
-
-    def _own_rows(self, row_count: int) -> range:
-        rows = range(row_count)[: self.max_instances]
-        if self._distributed_info is not None:
-            rows = rows[self._distributed_info.global_rank :: self._distributed_info.world_size]
-        return rows
-
-    def count_instances(self, data_path: DataPath) -> int:
-        """How many rows this process will read, known without reading them."""
-        return len(self._own_rows(len(self.layout(data_path))))
-
-    def _read(self, file_path: DataPath) -> Iterator[Instance]:
-        layout = self.layout(file_path)
-        rows: Any = self._own_rows(len(layout))
-        if self._worker_info is not None:
-            rows = rows[self._worker_info.id :: self._worker_info.num_workers]
-        if self.shuffles_rows:
-            order = np.arange(rows.start, rows.stop, rows.step)
-            rows = np.random.default_rng(random.getrandbits(64)).permutation(order)
-        for index in rows:
-            yield self._instance(layout[int(index)])
+    def _instance_at(self, layout: Layout, index: int, files: list[Path]) -> Instance:
+        return self._instance(layout[index])
 
     def _instance(self, row: Row) -> Instance:
         padding = {"input_ids": self.tokenizer.pad_token_id or 0}

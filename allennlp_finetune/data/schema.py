@@ -18,6 +18,7 @@ from allennlp_finetune.data.conventions import (
     Values,
 )
 from allennlp_finetune.data.errors import RecordError, excerpt
+from allennlp_finetune.data.formats.fields import locate
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.prompt_template import PromptTemplate
 from allennlp_finetune.data.records import as_flag, fold, is_blank, unpacked
@@ -53,14 +54,7 @@ class FieldNames:
 
     def locate(self, field: str, available: Iterable[str]) -> Optional[str]:
         """The name that this field has among `available`, in any letter case."""
-        wanted = self.name_of(field)
-        matches = [name for name in available if fold(name) == fold(wanted)]
-        exact = [name for name in matches if name == wanted]
-        if len(exact or matches) > 1:
-            raise RecordError(
-                f"several fields are named '{wanted}': {matches}. Rename all but one."
-            )
-        return next(iter(exact or matches), None)
+        return locate(self.name_of(field), available)
 
 
 class _Match(NamedTuple):
@@ -82,6 +76,8 @@ def _preference_data(sign: str, fix: str) -> str:
 
 
 class Schema:
+    takes_class_names = False
+
     def __init__(
         self,
         names: FieldNames,
@@ -115,6 +111,10 @@ class Schema:
         """Whether the user's keys ask for fields, which plain text does not have."""
         is_plain = self.names in (FieldNames(), FieldNames(text="text"))
         return self._template is not None or not is_plain
+
+    @property
+    def first_field(self) -> str:
+        return self.names.name_of("text")
 
     def _chosen(self) -> list[Convention]:
         """A key that the user set says which convention is meant."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Sequence
 
 from allennlp_finetune.data.cache import TokenStore
-from allennlp_finetune.data.errors import data_error, excerpt
+from allennlp_finetune.data.errors import DataError, data_error, excerpt
 from allennlp_finetune.data.files import DataPath, Listing, identity, suffix_of
 from allennlp_finetune.data.notes import Tally
 from allennlp_finetune.data.packing import Counts, Layout
@@ -31,12 +31,26 @@ def _some(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:_FILES_NAMED])) + (f", and {rest:,} more" if rest > 0 else "")
 
 
+def _loss(files: list[Path], tally: Tally, noun: str, what: str, advice: str = "") -> str:
+    subject = f"{tally.count:,} {noun}{'s were' if tally.count > 1 else ' was'}"
+    return f"{subject} {what} ({_places(tally, files)}){advice}."
+
+
+def skipped_as_empty(files: list[Path], store: TokenStore) -> list[str]:
+    tally = Tally(*store.summary["empty"])
+    return [_loss(files, tally, "record", "skipped as empty")] if tally.count else []
+
+
+def unread_fields(store: TokenStore) -> list[str]:
+    names = store.summary["unused_fields"]
+    return [f"fields not read: {', '.join(map(excerpt, names))}"] if names else []
+
+
 def _losses(files: list[Path], store: TokenStore, counts: Counts, max_length: int) -> list[str]:
     too_short = f"Raise the reader's 'max_length' from {max_length}"
     # A chat may give several documents, of which only the later ones are too long.
     unit = "record" if len(store.ends) == store.summary["kept"] else "row"
     causes = [
-        (Tally(*store.summary["empty"]), "record", "skipped as empty", ""),
         (counts.without_target, unit, "skipped with no completion or assistant turn to learn", ""),
         (counts.too_long, unit, "skipped because the prompt alone fills a row", f". {too_short}"),
         (
@@ -46,12 +60,7 @@ def _losses(files: list[Path], store: TokenStore, counts: Counts, max_length: in
             f". {too_short}",
         ),
     ]
-    return [
-        f"{tally.count:,} {noun}{'s were' if tally.count > 1 else ' was'} {what} "
-        f"({_places(tally, files)}){advice}."
-        for tally, noun, what, advice in causes
-        if tally.count
-    ]
+    return skipped_as_empty(files, store) + [_loss(files, *one) for one in causes if one[0].count]
 
 
 def report_files(data_path: DataPath, listing: Listing) -> None:
@@ -75,7 +84,7 @@ def report_files(data_path: DataPath, listing: Listing) -> None:
         logger.warning(f"{data_path}: read more than once, as listed: {_some(repeated)}.")
 
 
-def _report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> None:
+def report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> None:
     for index, remark in store.summary["remarks"][:_FILES_NAMED]:
         logger.info(f"{files[index]}: {remark}")
     for text, (count, places) in store.summary["warnings"].items():
@@ -84,6 +93,19 @@ def _report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> 
             logger.warning(f"{where}: {text} (1 record)")
         else:
             logger.warning(f"{data_path}: {text} ({count:,} records: {where})")
+
+
+def nothing_to_learn(
+    data_path: DataPath, files: list[Path], store: TokenStore, losses: list[str]
+) -> DataError:
+    report_notes(data_path, files, store)
+    if store.summary["records"] and not store.summary["kept"]:
+        losses = [
+            f"Of its {store.summary['records']} documents, none falls on this side of the "
+            f"split. Change 'validation_fraction', or for plain text choose a smaller 'document'."
+        ]
+    cause = " ".join(losses) or "It is empty, or has only blank lines or a header."
+    return data_error(data_path, None, f"there is nothing to learn from or to score. {cause}")
 
 
 def _documents(store: TokenStore) -> str:
@@ -105,22 +127,14 @@ def report(
     counts, rows, summary = layout.count(), len(layout), store.summary
     losses = _losses(files, store, counts, max_length)
     if not counts.targets:
-        _report_notes(data_path, files, store)
-        if summary["records"] and not summary["kept"]:
-            losses = [
-                f"Of its {summary['records']} documents, none falls on this side of the "
-                "split. Change 'validation_fraction', or choose a smaller 'document'."
-            ]
-        cause = " ".join(losses) or "It is empty, or has only blank lines or a header."
-        raise data_error(data_path, None, f"there is nothing to learn from or to score. {cause}")
+        raise nothing_to_learn(data_path, files, store, losses)
     details = [f"{'see below for what was' if losses else 'nothing'} truncated or skipped"]
     if len(store.ends) > summary["kept"]:
         extra = len(store.ends) - summary["kept"]
         details.append(
             f"replies take {extra:,} more row{'s' * (extra > 1)} to keep their own context"
         )
-    if summary["unused_fields"]:
-        details.append(f"fields not read: {', '.join(map(excerpt, summary['unused_fields']))}")
+    details += unread_fields(store)
     logger.info(
         f"{data_path}: {_documents(store)} in {len(files):,} file{'s' * (len(files) > 1)}, "
         f"{_sizes(store, counts, rows, max_length)} "
@@ -129,4 +143,4 @@ def report(
     )
     for loss in losses:
         logger.warning(f"{data_path}: {loss}")
-    _report_notes(data_path, files, store)
+    report_notes(data_path, files, store)

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.hub import ADAPTER_CONFIG
+from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, head_config
 
 
 class Training(NamedTuple):
@@ -76,7 +77,11 @@ def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[
             f"It is the transformer alone. The head is left out ({names}), so a pipeline for a "
             "task would make up a random one. To predict, use the archive with `allennlp predict`."
         )
-    if adapter:
+    if adapter and exportable.pipeline:
+        notes.append(
+            f"It is the adapter and the head alone. Open its base with the keys in {HEAD_CONFIG}."
+        )
+    elif adapter:
         notes.append(
             "It is the adapter alone, and needs its base. peft does not read its "
             "generation_config.json, so give that to `generate` for the end tokens."
@@ -97,6 +102,8 @@ def _card(exportable: Exportable, training: Training, adapter: bool) -> str:
     base = provenance.base if provenance else exportable.transformer.config.name_or_path
     commit = provenance.commit if provenance else None
     front = {"library_name": "peft" if adapter else "transformers"}
+    if exportable.pipeline:
+        front["pipeline_tag"] = exportable.pipeline
     if re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", base) and not Path(base).exists():
         front["base_model"] = base  # the hub refuses a card that names a folder here
     shown = re.compile(r"(best_|initial_validation_|test_)(?!.*_MB$)")
@@ -124,6 +131,9 @@ def write_companions(
     generation_config = getattr(exportable.transformer, "generation_config", None)
     if adapter and generation_config is not None:
         generation_config.to_json_file(folder / "generation_config.json")
+    if adapter and exportable.pipeline:
+        keys = json.dumps(head_config(exportable.transformer.config), indent=2)
+        (folder / HEAD_CONFIG).write_text(keys, encoding="utf-8")
     outer = exportable.provenance and exportable.provenance.outer_config
     if outer and not adapter:
         inner = json.loads((folder / "config.json").read_bytes())

@@ -16,8 +16,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from allennlp_finetune.exporting.merging import merged_copy
 from allennlp_finetune.hub import HubOptions
+from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.loading import load_options
-from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.snapshot import Provenance
 
 # Overrides that matter to training alone.
@@ -36,6 +37,8 @@ class Exportable:
     parent_name: Optional[str] = None
     #: The class that users open it with, where that is not its own.
     auto_class: Any = None
+    #: The task of `transformers.pipeline`, for a classifier or a tagger.
+    pipeline: Optional[str] = None
     provenance: Optional[Provenance] = None
     hub: HubOptions = HubOptions()
     added_tokens: tuple[str, ...] = ()
@@ -99,13 +102,14 @@ def _from_embedder(embedder: PretrainedTransformerEmbedder, model: torch.nn.Modu
     )
 
 
-def _from_language_model(model: TransformerLanguageModel) -> Exportable:
+def _from_our_model(model: TransformerModel) -> Exportable:
     weights, source = dict(model.named_parameters()), model.recipe.source
     return Exportable(
         model.transformer,
         model.tokenizer,
         model.adapted,
-        auto_class=model.training_objective.auto_class,
+        auto_class=HEADS[model.objective].auto_class,
+        pipeline=HEADS[model.objective].pipeline,
         provenance=model.provenance,
         hub=HubOptions(model.provenance.commit, source.hub.trust_remote_code),
         added_tokens=source.added_tokens,
@@ -114,15 +118,15 @@ def _from_language_model(model: TransformerLanguageModel) -> Exportable:
 
 
 def _from(owner: torch.nn.Module, model: torch.nn.Module) -> Exportable:
-    if isinstance(owner, TransformerLanguageModel):
-        return _from_language_model(owner)
+    if isinstance(owner, TransformerModel):
+        return _from_our_model(owner)
     if isinstance(owner, PretrainedTransformerEmbedder):
         return _from_embedder(owner, model)
     return Exportable(owner, cached_transformers.get_tokenizer(owner.name_or_path))
 
 
 def _owners(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    kinds = (TransformerLanguageModel, PretrainedTransformerEmbedder, transformers.PreTrainedModel)
+    kinds = (TransformerModel, PretrainedTransformerEmbedder, transformers.PreTrainedModel)
     found: dict[str, torch.nn.Module] = {}
     for path, child in model.named_modules():
         if isinstance(child, kinds) and not any(not p or path.startswith(p + ".") for p in found):
@@ -140,7 +144,7 @@ def all_exportables(model: torch.nn.Module) -> dict[str, Callable[[], Exportable
     }
 
 
-def _check_base_is_unchanged(model: TransformerLanguageModel) -> None:
+def _check_base_is_unchanged(model: TransformerModel) -> None:
     """A few tokens need not show what another window or position scale does to a long text."""
     overrides = [key for key in model.recipe.config_overrides or {} if not _HARMLESS.search(key)]
     if overrides or model.recipe.from_scratch:
@@ -158,8 +162,8 @@ def find_exportable(model: torch.nn.Module, module: Optional[str], adapter: bool
     chosen = [path for path in found if module is None or f"{path}.".startswith(f"{module}.")]
     if not found:
         raise ConfigurationError(
-            f"{type(model).__name__} has no Hugging Face transformer to export. That takes a "
-            "transformer_lm model or a pretrained_transformer embedder."
+            f"{type(model).__name__} has no Hugging Face transformer to export. That takes one of "
+            "this plugin's models, such as transformer_lm, or a pretrained_transformer embedder."
         )
     if len(chosen) != 1:
         raise ConfigurationError(

@@ -1,5 +1,6 @@
 """Opens a saved model as its users will, and holds it against the model that was trained."""
 
+import json
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from allennlp_finetune.copies import twin
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.modeling.loading import load_options
 from allennlp_finetune.modeling.lora import load_adapter
+from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, Labels
 from allennlp_finetune.pretrained import position_limit
 
 _SENTENCE = "The quick brown fox jumps."
@@ -83,6 +85,8 @@ def compare_outputs(expected: Tensor, actual: Tensor, is_same_device: bool) -> f
 def _compare_weights(model: torch.nn.Module, reloaded: Mapping[str, Tensor]) -> None:
     """A few tokens do not pass through every row and every expert."""
     for name, weight in model.named_parameters():
+        if ".original_module." in name:
+            continue  # peft keeps the module that it replaced, and never runs it
         other, own = reloaded.get(name), weight.detach().cpu()
         if other is None or other.shape != own.shape:
             raise SavedModelError(f"it does not have the weight {name} in its shape")
@@ -97,6 +101,8 @@ def _reload(exportable: Exportable, saved: torch.nn.Module, folder: Path) -> tor
     if saved is not exportable.adapted:
         return (exportable.auto_class or type(saved)).from_pretrained(str(folder), **options)
     assert exportable.auto_class and exportable.provenance, "only our own models have adapters"
+    if exportable.pipeline:
+        options.update(json.loads((folder / HEAD_CONFIG).read_bytes()))
     base = exportable.auto_class.from_pretrained(exportable.provenance.base, **options)
     if len(base.get_input_embeddings().weight) < len(exportable.tokenizer):
         base.resize_token_embeddings(len(exportable.tokenizer), mean_resizing=False)
@@ -117,6 +123,8 @@ def compare_reloaded(exportable: Exportable, saved: torch.nn.Module, folder: Pat
         expected, actual = outputs_of(live, ids), outputs_of(reloaded, ids)
         difference = compare_outputs(expected, actual, live.device.type == "cpu")
         _compare_weights(saved, whole.state_dict())
+    if exportable.pipeline and Labels.of_config(reloaded.config) != Labels.of_config(live.config):
+        raise SavedModelError(f"its head is for {Labels.of_config(reloaded.config)}")
     ends = [getattr(getattr(m, "generation_config", 0), "eos_token_id", 0) for m in (live, whole)]
     if exportable.provenance and not is_adapter and ends[0] and ends[0] != ends[1]:
         raise SavedModelError(f"it stops at the tokens {ends[1]}, and not at {ends[0]}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Optional
@@ -9,7 +10,7 @@ from typing import Mapping, Optional
 import torch
 import transformers
 from allennlp.common.checks import ConfigurationError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from allennlp_finetune.copies import keep_weights_unscaled
 from allennlp_finetune.hub import (
@@ -20,7 +21,9 @@ from allennlp_finetune.hub import (
     find_file,
     find_origin,
 )
-from allennlp_finetune.modeling import loading
+from allennlp_finetune.modeling import loading, relabelling
+from allennlp_finetune.modeling.heads import HEADS
+from allennlp_finetune.modeling.relabelling import Labels
 from allennlp_finetune.modeling.reloadable import Reloadable
 from allennlp_finetune.pretrained import (
     TokenizerSource,
@@ -29,6 +32,8 @@ from allennlp_finetune.pretrained import (
     position_limit,
 )
 from allennlp_finetune.snapshot import Provenance, Snapshot
+
+logger = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = tuple(
     f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")
@@ -43,6 +48,8 @@ class Recipe:
     config_overrides: Optional[Mapping[str, object]]
     from_scratch: bool
     dtype: torch.dtype
+    #: Those of the data, for a classifier or a tagger. `objective` then names its head.
+    labels: Optional[Labels] = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,34 @@ def _take_generation_config(transformer: PreTrainedModel, name: str, hub: HubOpt
         transformer.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
 
 
+def _set_labels(
+    recipe: Recipe, origin: Origin, config: PretrainedConfig, begun: Optional[Snapshot]
+) -> bool:
+    """True if the checkpoint's output layer is not for them."""
+    assert recipe.labels is not None and recipe.objective is not None
+    head, labels, name = HEADS[recipe.objective], recipe.labels, recipe.model_name
+    own = None if recipe.from_scratch else relabelling.labels_of_checkpoint(config, head)
+    if begun is not None and begun.model_name == name:  # the run keeps to its order of labels
+        earlier = Labels.of_config(begun.config(recipe.source.hub.trust_remote_code))
+        labels = earlier if earlier.fits(labels) else labels
+    if origin.adapter_config is not None:
+        own = relabelling.labels_of_adapter(name, recipe.source.hub, labels)
+    is_kept = own is not None and (own.fits(labels) or not labels.names)
+    if own is not None and is_kept:
+        labels = own
+        logger.info(f"The head of {name} is kept, for {labels}.")
+    elif len(labels.names) < 1 + (labels.problem == "single_label"):
+        raise ConfigurationError(
+            f"A {head.noun} needs two labels or more, but the data has {list(labels.names)}. Check "
+            "which field or column the reader takes them from, and that it is of the model's type."
+        )
+    else:
+        replaced = f" That of {name} is for {own}." if own else ""
+        logger.info(f"The {head.noun} gets a new head, for {labels}.{replaced}")
+    labels.write_to(config, head)
+    return not is_kept
+
+
 def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
     """`begun` is the snapshot of a run that is recovered, which keeps its tokenizer and commit."""
     source, hub = recipe.source, recipe.source.hub
@@ -106,10 +141,11 @@ def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
     own_config = load_config(origin.name, None, origin.hub)
     config = load_config(origin.name, recipe.config_overrides, origin.hub)
     keep_weights_unscaled(config)
-    objective = find_objective(config, recipe.objective)
+    objective = str(recipe.objective) if recipe.labels else find_objective(config, recipe.objective)
     tokenizer = source.load() if begun is None else begun.tokenizer(hub.trust_remote_code)
     if origin.adapter_config is not None:
         _check_adapter_keys(recipe, tokenizer)
+    has_new_head = recipe.labels is not None and _set_labels(recipe, origin, config, begun)
     has_other_tokenizer = source.name != recipe.model_name
     reloadable, has_own_embeddings = Reloadable(), bool(source.added_tokens)
     if recipe.from_scratch:
@@ -121,9 +157,13 @@ def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
         if has_other_tokenizer:
             loading.check_same_vocabulary(recipe.model_name, source)
         transformer, random_names = loading.load_pretrained(origin, config, objective, recipe.dtype)
+        if has_new_head:
+            random_names += relabelling.renew_output_layer(transformer, random_names)
         first_new_row = loading.embed_new_tokens(transformer, tokenizer, source)
         has_own_embeddings = first_new_row < len(tokenizer)
         reloadable = Reloadable.of(transformer, random_names, range(first_new_row, len(tokenizer)))
+    if recipe.labels is not None:
+        relabelling.agree_on_padding(transformer.config, tokenizer)
     if origin.adapter_config is not None:
         _take_generation_config(transformer, recipe.model_name, hub)
     provenance = Provenance(

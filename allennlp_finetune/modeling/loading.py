@@ -1,8 +1,9 @@
-"""Builds the Hugging Face model that `transformer_lm` trains."""
+"""Builds the Hugging Face model that one of our models trains."""
 
 import inspect
 import logging
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 import torch
 import transformers
@@ -10,7 +11,9 @@ from allennlp.common.checks import ConfigurationError
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from allennlp_finetune.hub import HubOptions, Origin
+from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.objectives import OBJECTIVES
+from allennlp_finetune.modeling.relabelling import is_in_head
 from allennlp_finetune.modeling.ties import correct_declared_tie
 from allennlp_finetune.pretrained import TokenizerSource, text_config, unloadable
 
@@ -30,12 +33,12 @@ def load_options(dtype: torch.dtype) -> dict[str, Any]:
 
 def _auto_class(config: PretrainedConfig, objective: str) -> Any:
     def has(name: str) -> bool:
-        is_remote = OBJECTIVES[name].auto_class.__name__ in getattr(config, "auto_map", {})
-        return is_remote or type(config) in OBJECTIVES[name].known_configs
+        is_remote = HEADS[name].auto_class.__name__ in getattr(config, "auto_map", {})
+        return is_remote or type(config) in HEADS[name].known_configs
 
     if has(objective):
-        return OBJECTIVES[objective].auto_class
-    others = [name for name in OBJECTIVES if has(name)]
+        return HEADS[objective].auto_class
+    others = [name for name in OBJECTIVES if has(name) and objective in OBJECTIVES]
     if others:
         raise ConfigurationError(
             f"'objective' is '{objective}', but transformers has no {objective} language model of "
@@ -43,13 +46,14 @@ def _auto_class(config: PretrainedConfig, objective: str) -> Any:
         )
     inner = text_config(config)
     advice = "Choose another 'model_name'."
-    if inner is not config and type(inner) in OBJECTIVES[objective].known_configs:
+    if inner is not config and type(inner) in HEADS[objective].known_configs:
         advice = (
             f"Save its text model ({inner.model_type}) as a checkpoint of its own, and name that."
         )
+    noun = "causal or masked " * (objective in OBJECTIVES) + HEADS[objective].noun
     raise ConfigurationError(
         f"'model_name' is {config.name_or_path!r}, of type {config.model_type}, for which "
-        f"transformers has no causal or masked language model. {advice}"
+        f"transformers has no {noun}. {advice}"
     )
 
 
@@ -69,7 +73,7 @@ def random_transformer(
 def is_half_of_one(config: PretrainedConfig, objective: str) -> bool:
     """Whether this is the text half of a multimodal config, which no auto class knows alone."""
     is_own = type(config).__module__.startswith("transformers.")
-    return is_own and type(config) not in OBJECTIVES[objective].known_configs
+    return is_own and type(config) not in HEADS[objective].known_configs
 
 
 def fit_config_to_tokenizer(
@@ -86,16 +90,36 @@ def fit_config_to_tokenizer(
         setattr(config, name, getattr(tokenizer, name))
 
 
+@contextmanager
+def _without_load_report(is_wanted: bool) -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(verbosity, logging.ERROR * is_wanted))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _misfit(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The weights of {name!r} do not fit its config. If 'config_overrides' changes "
+        "a size, also set from_scratch: true."
+    )
+
+
 def load_pretrained(
     origin: Origin, config: PretrainedConfig, objective: str, dtype: torch.dtype
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the names of the weights that its checkpoint does not have."""
     auto_class, name = _auto_class(config, objective), origin.name
-    options = {**load_options(dtype), **origin.hub.keys()}
+    # A head for the data's labels is expected to be new, and may have another shape.
+    has_labels = HEADS[objective].pipeline is not None
+    options = {**load_options(dtype), **origin.hub.keys(), "ignore_mismatched_sizes": has_labels}
     try:
-        transformer, loaded = auto_class.from_pretrained(
-            name, config=config, output_loading_info=True, **options
-        )
+        with _without_load_report(has_labels):
+            transformer, loaded = auto_class.from_pretrained(
+                name, config=config, output_loading_info=True, **options
+            )
     except OSError as error:
         raise unloadable("model_name", name, "weights", error, origin.hub) from error
     except (RuntimeError, ValueError) as error:
@@ -103,15 +127,15 @@ def load_pretrained(
             raise unloadable("model_name", name, "weights", error, origin.hub) from error
         if "mismatch" not in str(error):
             raise
-        raise ConfigurationError(
-            f"The weights of {name!r} do not fit its config. If 'config_overrides' changes "
-            "a size, also set from_scratch: true."
-        ) from error
-    missing = sorted(loaded["missing_keys"])
-    if missing:
+        raise _misfit(name) from error
+    resized = [key for key, *_ in loaded["mismatched_keys"]]
+    if not all(is_in_head(key, transformer) for key in resized):
+        raise _misfit(name)
+    missing = sorted({*loaded["missing_keys"], *resized})
+    if strays := [key for key in missing if not (has_labels and is_in_head(key, transformer))]:
         logger.warning(
             f"{name} does not hold these weights, which start from random values: "
-            + ", ".join(missing)
+            + ", ".join(strays)
         )
     correct_declared_tie(transformer)
     return transformer, missing

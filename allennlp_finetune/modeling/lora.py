@@ -10,7 +10,8 @@ import torch
 from allennlp.common.checks import ConfigurationError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from allennlp_finetune.modeling.objectives import OBJECTIVES
+from allennlp_finetune.modeling.heads import HEADS
+from allennlp_finetune.modeling.relabelling import head_modules
 from allennlp_finetune.registration import require, suggestion
 
 Options = Mapping[str, object]
@@ -42,17 +43,25 @@ def with_token_ids(options: Options, tokenizer: PreTrainedTokenizerBase) -> Opti
     return {**options, "trainable_token_indices": [ids[t][0] if t in ids else t for t in tokens]}
 
 
-def options_of_adapter(adapter_config: str, given: Optional[Options]) -> Options:
+def options_of_adapter(adapter_config: str, given: Optional[Options], objective: str) -> Options:
     """The options of a stored adapter. A config's own `lora` may repeat them, and no more."""
     known = {field.name for field in dataclasses.fields(_peft().LoraConfig)}
     stored = {key: value for key, value in json.loads(adapter_config).items() if key in known}
+    tasks = {head.lora_defaults["task_type"]: head for head in HEADS.values() if head.pipeline}
+    own_head = tasks.get(stored.get("task_type", ""))
+    if (own_head or HEADS[objective].pipeline) and own_head is not HEADS[objective]:
+        raise ConfigurationError(
+            f"'model_name' is the adapter of a {own_head.noun if own_head else 'language model'}, "
+            f"which cannot go on as a {HEADS[objective].noun}. Name a merged export in its place."
+        )
     for key, value in (given or {}).items():
         # peft stores the modules that a pattern such as "all-linear" came to.
         is_same = stored.get(key) == value or (key == "target_modules" and isinstance(value, str))
         if isinstance(value, list) and isinstance(stored.get(key), list):
             own, held = set(map(str, value)), set(map(str, stored[key]))
-            # To keep a tie, peft adds to the modules that it was given.
-            is_same = own == held or (own <= held and bool(stored.get("ensure_weight_tying")))
+            # A tie or a head adds to the modules that were given.
+            grows = stored.get("ensure_weight_tying") or (own_head and key == "modules_to_save")
+            is_same = own == held or (own <= held and bool(grows))
         if not is_same:
             raise ConfigurationError(
                 f"'lora.{key}' is {value!r}, but 'model_name' is an adapter that has "
@@ -96,7 +105,12 @@ def add_lora(transformer: PreTrainedModel, options: Options, objective: str) -> 
                 f"'lora' sets '{key}', which is no option of peft's LoraConfig."
                 f"{suggestion(key, known)} The options are: {', '.join(known)}."
             )
-    defaults = OBJECTIVES[objective].lora_defaults
+    defaults = HEADS[objective].lora_defaults
+    if HEADS[objective].pipeline is not None:  # the head is trained whole, and saved
+        saved = options.get("modules_to_save") or []
+        require(isinstance(saved, list), "lora.modules_to_save", saved, "a list of names")
+        names = [*head_modules(transformer), *saved]  # type: ignore[misc]
+        options = {**options, "modules_to_save": list(dict.fromkeys(names))}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it itself

@@ -1,24 +1,19 @@
 """The `transformer_lm` model."""
 
-import dataclasses
 import logging
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from pathlib import Path
-from typing import Any, Dict, Iterator, Optional
+from contextlib import ExitStack
+from typing import Any, Dict, Optional
 
 import torch
-from allennlp.common import Params
-from allennlp.common.checks import ConfigurationError
 from allennlp.data import Vocabulary
 from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
 from torch import Tensor
 
 from allennlp_compat.patch import replaced
-from allennlp_finetune.hub import ADAPTER_CONFIG, HubOptions
+from allennlp_finetune.hub import HubOptions
 from allennlp_finetune.modeling import building, loading
-from allennlp_finetune.modeling import lora as adapters
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.head import check_smoothing
 from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
 from allennlp_finetune.modeling.metrics import TokenMetrics
@@ -30,58 +25,24 @@ from allennlp_finetune.modeling.objectives import (
     unpack,
 )
 from allennlp_finetune.modeling.probes import hidden_before_output, probe, probe_tokens
-from allennlp_finetune.modeling.reloadable import (
-    OMITTED,
-    checksum,
-    fill_omitted,
-    leaves_weights_out,
-)
-from allennlp_finetune.modeling.speedups import recomputing, speed_up
+from allennlp_finetune.modeling.speedups import recomputing
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.speedups.repacking import repack_for
-from allennlp_finetune.modeling.ties import untie_where_stored_apart
 from allennlp_finetune.pretrained import (
     TokenizerSource,
-    position_limit,
 )
-from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
-from allennlp_finetune.snapshot import Folder, Snapshot
+from allennlp_finetune.registration import register, require, require_choice
 
 logger = logging.getLogger(__name__)
 
-# Set while stored weights are being loaded. A recovered run has a snapshot too, but may have no
-# checkpoint yet, and must then start from the pretrained weights.
-_archive_folder: ContextVar[Optional[Folder]] = ContextVar("archive_folder", default=None)
-
-
-@contextmanager
-def _refusing_what_fails(recipe: building.Recipe) -> Iterator[None]:
-    """Not every family in transformers can be loaded, resized and run as a language model."""
-    try:
-        yield
-    except (ConfigurationError, MemoryError, OSError):
-        raise
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        keys = {
-            "added_tokens": recipe.source.added_tokens,
-            "config_overrides": recipe.config_overrides,
-            "from_scratch": recipe.from_scratch,
-        }
-        suspects = " or ".join(f"'{key}'" for key, value in keys.items() if value)
-        raise ConfigurationError(
-            f"'model_name' is {recipe.model_name!r}, which transformers cannot build and run as a "
-            f"language model on text alone ({cause}). "
-            + (f"Try it without {suspects}, or choose another." if suspects else "Choose another.")
-        ) from error
-
 
 @register(Model, "transformer_lm")
-class TransformerLanguageModel(CheckedKeys, Model):
+class TransformerLanguageModel(TransformerModel):
     """A causal or masked Hugging Face language model, trained with label smoothing."""
 
     default_predictor = "transformer_lm"
+    metric_signs = {"perplexity": -1, "nll": -1, "accuracy": 1}
 
     def __init__(
         self,
@@ -113,38 +74,16 @@ class TransformerLanguageModel(CheckedKeys, Model):
         self.mask_seed: Optional[int] = None
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
-        self.recipe = building.Recipe(
-            model_name, source, objective, config_overrides, from_scratch, loading.DTYPES[dtype]
-        )
-        snapshot = Snapshot.find(_archive_folder.get(), source)
-        is_stored = snapshot is not None and snapshot.model_name == model_name
-        self._awaits_stored_weights = is_stored
-        with _refusing_what_fails(self.recipe):
-            if snapshot is not None and is_stored:
-                built = building.from_snapshot(self.recipe, snapshot)
-            else:
-                begun = Snapshot.find(self.serialization_dir, source)
-                built = building.from_checkpoint(self.recipe, begun)
-            self.transformer, self.tokenizer = built.transformer, built.tokenizer
-            self.objective, self.provenance = built.objective, built.provenance
-            self.reloadable, self._checkpoint_limit = built.reloadable, built.position_limit
-        if initializer is not None:
-            initializer(self)
-        # Kept out of the module tree, so that parameter names are the same with and without it.
-        self.__dict__["adapted"] = self._adapt(lora, is_stored)
-        #: The names of the weights that peft trains.
-        self.adapter_names = [
-            name for name, w in self.named_parameters() if self.adapted and w.requires_grad
-        ]
+        keys = objective, config_overrides, from_scratch, loading.DTYPES[dtype]
+        self._build(building.Recipe(model_name, source, *keys), lora, initializer)
 
         #: What the objective does; `objective` is its name.
         self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
-        self.position_limit = position_limit(self.transformer.config)
         #: Ordinary tokens, to find out on what the model does.
         self.sample = probe_tokens(self.transformer.config, ordinary_ids(self.tokenizer).tolist())
-        with _refusing_what_fails(self.recipe):
+        with self._refusing_what_fails():
             self.traits = probe(self.transformer, self.objective, self.sample)
-        if self.traits.unfusable_because:
+        if self.traits.unfusable_because and not self._awaits_stored_weights:
             logger.info(
                 f"The loss uses the full logits of {type(self.transformer).__name__}, which takes "
                 f"more memory, because {self.traits.unfusable_because}."
@@ -153,63 +92,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
         self._metrics = TokenMetrics()
-        self._is_sped_up = False
         self._has_reported_unpacking = False
-
-    def _adapt(
-        self, options: Optional[adapters.Options], is_stored: bool
-    ) -> Optional[torch.nn.Module]:
-        options = options and adapters.with_token_ids(options, self.tokenizer)
-        stored = self.provenance.files.get(ADAPTER_CONFIG)
-        if stored is not None:
-            options = adapters.options_of_adapter(stored, options)
-        if options is None:
-            return None
-        if not is_stored:
-            adapters.check_trainable(options)
-        if stored is None or is_stored:
-            adapted = adapters.add_lora(self.transformer, options, self.objective)
-        else:
-            tables = (
-                self.transformer.get_input_embeddings(),
-                self.transformer.get_output_embeddings(),
-            )
-            name, hub = self.recipe.model_name, self.recipe.source.hub
-            adapted = adapters.load_adapter(self.transformer, name, hub.revision)
-            if any(checksum(t.weight) not in self.reloadable.checksums for t in tables if t):
-                self.provenance = dataclasses.replace(self.provenance, has_own_embeddings=True)
-        adapted.active_peft_config.revision = self.provenance.commit
-        return adapted
-
-    @classmethod
-    def _load(
-        cls,
-        config: Params,
-        serialization_dir: Folder,
-        weights_file: Optional[Folder] = None,
-        cuda_device: int = -1,
-    ) -> Model:
-        # A checkpoint that leaves weights out is completed from the pretrained model.
-        needs_base = leaves_weights_out(weights_file or Path(serialization_dir, "best.th"))
-        token = _archive_folder.set(None if needs_base else serialization_dir)
-        try:
-            return super()._load(config, serialization_dir, weights_file, cuda_device).eval()
-        finally:
-            _archive_folder.reset(token)
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
-        if prefix + OMITTED in state:
-            fill_omitted(state, prefix, self.state_dict(), repr(self.provenance.base))
-            del state[prefix + OMITTED]
-        if self._awaits_stored_weights:
-            self._awaits_stored_weights = False
-            untie_where_stored_apart(self.transformer, state, f"{prefix}transformer")
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def write_snapshot(self, serialization_dir: Folder) -> None:
-        folder, recipe = Snapshot.folder_in(serialization_dir), self.recipe
-        snapshot = Snapshot(folder, recipe.model_name, self.objective, self._checkpoint_limit)
-        snapshot.write(recipe.source, self.transformer, self.tokenizer, self.provenance)
 
     def stop_at(self, end_ids: list[int]) -> None:
         """Have `generate` stop at the tokens that training ends an answer with."""
@@ -231,9 +114,7 @@ class TransformerLanguageModel(CheckedKeys, Model):
 
         The arguments are those of `TokenBatch`. By default every token is real, and a target.
         """
-        if self.speedups and not self._is_sped_up:
-            speed_up(self.transformer)
-            self._is_sped_up = True
+        self._speed_up()
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         targets = real if target_mask is None else target_mask
         inputs, labels = self.prepare(
@@ -276,13 +157,6 @@ class TransformerLanguageModel(CheckedKeys, Model):
     def _mask_seed(self) -> int:
         seed = self.mask_seed if self.training else 0
         return int(torch.randint(2**62, ())) if seed is None else seed
-
-    def check_length(self, length: int) -> None:
-        if self.position_limit is not None and length > self.position_limit:
-            raise ConfigurationError(
-                f"Rows have up to {length} tokens, but the model takes {self.position_limit}. "
-                f"Set the reader's 'max_length' to {self.position_limit} or less."
-            )
 
     def _repacked(self, inputs: dict[str, Any], labels: Tensor) -> tuple[dict[str, Any], Tensor]:
         """On a GPU an explicit mask would cost the fused attention kernel, so only on a CPU."""

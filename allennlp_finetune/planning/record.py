@@ -2,3 +2,6 @@
 
 RECORD_FILE = "record.jsonl"
 RECORD_FORMAT = 2
+#: A classifier's or tagger's scores by label, confusions and wrong rows at its best validation.
+DETAILS_FILE = "validation_details.json"
+DETAILS_FORMAT = 1

@@ -21,6 +21,15 @@ _STYLE = {
     "svg.hashsalt": "allennlp_finetune",
 }
 _MOST_STAGE_LABELS = 14
+_TITLES = {
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "f1": "Span F1",
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "micro_f1": "Micro F1",
+    "pearson": "Pearson's r",
+}
 
 
 class Chart(NamedTuple):
@@ -109,7 +118,7 @@ def _metric_chart(runs: Sequence[Run], metric: str) -> Optional[Chart]:
             axes.yaxis.set_minor_formatter("")
         if by_step:
             _mark_stages(axes, runs)
-    return Chart(metric.capitalize(), "Solid: training. Dashed: validation.", output.getvalue())
+    return Chart(_TITLES[metric], "Solid: training. Dashed: validation.", output.getvalue())
 
 
 def _throughput_chart(runs: Sequence[Run]) -> Optional[Chart]:
@@ -164,7 +173,7 @@ def _drift_chart(run: Run, highest: float) -> Chart:
 
 
 def draw_charts(runs: Sequence[Run]) -> list[Chart]:
-    charts = [_metric_chart(runs, metric) for metric in ("loss", "perplexity", "accuracy")]
+    charts = [_metric_chart(runs, metric) for metric in _TITLES]
     charts += [_rate_chart(runs), _throughput_chart(runs)]
     distances = [d for run in runs for line in run.of("parts") for d in line["drift"].values()]
     highest = max(filter(math.isfinite, distances), default=0) or 1.0

@@ -16,7 +16,7 @@ _JINJA = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _JINJA.filters["base64"] = lambda data: base64.b64encode(data).decode()
-_HEADLINES = ("perplexity", "accuracy", "f1-measure-overall", "loss")
+_HEADLINES = ("perplexity", "f1", "micro_f1", "mse", "accuracy", "f1-measure-overall", "loss")
 
 
 def _number(value: object) -> str:

@@ -11,6 +11,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.objectives import TokenBatch
 from allennlp_finetune.modeling.speedups.recomputing import watching_kept
+from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.training.length import counted_run_length
@@ -136,6 +137,23 @@ def _marked_rows(model: TransformerLanguageModel, batch: TensorDict) -> list[lis
     return shown
 
 
+def _labelled_rows(model: TaskModel, batch: TensorDict) -> list[list[JsonDict]]:
+    """Each text as the model sees it and then its label, or each word and then its tag."""
+    shown = []
+    rows = zip(batch["examples"][:_ROWS_SHOWN], batch["input_ids"], batch["attention_mask"])
+    for example, ids, real in rows:
+        if "word_positions" in batch:
+            pairs = list(zip(example.inputs, example.labels))
+        else:
+            pairs = [(model.tokenizer.decode(ids[real]), ", ".join(example.labels))]
+        row: list[JsonDict] = []
+        for text, label in pairs:
+            row.append({"text": f"{' ' if row else ''}{text} ", "target": False})
+            row.append({"text": label, "target": True})
+        shown.append(row)
+    return shown
+
+
 def _instance_rows(loader: DataLoader) -> list[list[JsonDict]]:
     """For any other model, each field; those that AllenNLP calls labels or tags are the targets."""
     shown = []
@@ -154,12 +172,19 @@ def _instance_rows(loader: DataLoader) -> list[list[JsonDict]]:
     return shown
 
 
+def _rows(trainer: GradientDescentTrainer, batch: TensorDict) -> list[list[JsonDict]]:
+    if isinstance(trainer.model, TransformerLanguageModel):
+        return _marked_rows(trainer.model, batch)
+    if isinstance(trainer.model, TaskModel):
+        return _labelled_rows(trainer.model, batch)
+    return _instance_rows(trainer.data_loader)
+
+
 def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDict:
     """This uses the trainer up: it runs a forward pass, and must not train afterwards."""
     model = trainer.model
     parts = _parts(trainer, find_anatomy(model))
     batches = [batch for _, batch in zip(range(_BATCHES_SAMPLED), trainer.data_loader)]
-    is_language_model = isinstance(model, TransformerLanguageModel)
     length = counted_run_length(trainer)
     return {
         "format": FORMAT,
@@ -171,10 +196,6 @@ def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDic
             "batches_per_step": trainer._num_gradient_accumulation_steps,
             "workers": worker_count,
         },
-        "rows": (
-            _marked_rows(model, batches[0])
-            if is_language_model
-            else _instance_rows(trainer.data_loader)
-        ),
+        "rows": _rows(trainer, batches[0]),
         "memory_bytes": _memory(trainer, parts, max(batches, key=_size)),
     }

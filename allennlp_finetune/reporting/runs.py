@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Sequence
 
-from allennlp_finetune.planning.record import RECORD_FILE, RECORD_FORMAT
+from allennlp_finetune.planning.record import (
+    DETAILS_FILE,
+    DETAILS_FORMAT,
+    RECORD_FILE,
+    RECORD_FORMAT,
+)
 
 
 class RunError(ValueError):
@@ -21,6 +26,8 @@ class Run:
     metrics: dict[str, Any] = field(default_factory=dict)
     #: The lines of the record, by kind. Without a record, only epochs and validations.
     lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    #: Scores by label, confusions and wrong rows, for a classifier or a tagger.
+    details: dict[str, Any] = field(default_factory=dict)
 
     def of(self, kind: str) -> list[dict[str, Any]]:
         return self.lines.get(kind, [])
@@ -75,7 +82,11 @@ def _load_run(folder: Path, name: str) -> Run:
     newest = lines.get("epoch", [])[-1:] + lines.get("validation", [])[-1:]
     for line in sorted(newest, key=lambda line: line.get("step", 0)):
         latest.update(line["metrics"])
-    return Run(name, config, bool(final), final or latest, lines)
+    details = _read_json(folder / DETAILS_FILE)
+    if details.get("format", 0) > DETAILS_FORMAT:
+        problem = f"{folder / DETAILS_FILE} is in format {details['format']}."
+        raise RunError(f"{problem} Upgrade allennlp_finetune.")
+    return Run(name, config, bool(final), final or latest, lines, details)
 
 
 def load_runs(folders: Sequence[Path]) -> list[Run]:

@@ -4,10 +4,13 @@ from allennlp.data import DataLoader
 from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 
+from allennlp_finetune.data.labelled.reader import TransformerClassifierReader
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.checks import check_run
+from allennlp_finetune.training.label_checks import balance_classes
 from allennlp_finetune.training.loaders import pin_data, shuffle_whole_corpus
 from allennlp_finetune.training.loop.schedules import agree_on_schedule
 from allennlp_finetune.training.metric_check import check_validation_metric
@@ -16,7 +19,7 @@ from allennlp_finetune.training.scheduler import CosineAnnealing
 
 
 def _teach_reader_settings(model: Model, loader: DataLoader) -> None:
-    """Archives and exports must carry the template and the end tokens that were learned."""
+    """Archives and exports must carry what the data taught, such as the end tokens."""
     reader = getattr(loader, "reader", None)
     if isinstance(model, TransformerLanguageModel) and isinstance(
         reader, TransformerLanguageModelReader
@@ -24,6 +27,12 @@ def _teach_reader_settings(model: Model, loader: DataLoader) -> None:
         if reader.chat_template is not None:
             model.tokenizer.chat_template = reader.chat_template
         model.stop_at(reader.answer_ends(loader.data_path))
+    if isinstance(model, TaskModel):
+        if isinstance(reader, TransformerClassifierReader):
+            # A pipeline that is asked to truncate then does so where training did.
+            model.tokenizer.model_max_length = reader.max_length
+        if model.is_balanced:
+            balance_classes(model, loader)
 
 
 def assemble(trainer: GradientDescentTrainer) -> None:

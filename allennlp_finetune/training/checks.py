@@ -17,9 +17,12 @@ from allennlp.training.learning_rate_schedulers import (
     SlantedTriangular,
 )
 
-from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.heads import HEADS
+from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.registration import require, require_choice
 from allennlp_finetune.training.data_checks import check_loaders
+from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
@@ -77,10 +80,16 @@ def _check_scheduler(trainer: GradientDescentTrainer, unfreezes: bool) -> None:
         )
 
 
-def _check_reader(model: TransformerLanguageModel, reader: DatasetReader) -> None:
+def _check_reader(model: TransformerModel, reader: DatasetReader) -> None:
     if not hasattr(reader, "count_instances"):
         return
     if reader.objective != model.objective:
+        heads = HEADS[reader.objective], HEADS[model.objective]
+        if heads[0].noun != heads[1].noun:
+            raise ConfigurationError(
+                f"The reader is for a {heads[0].noun}, and the model is a {heads[1].noun}. Give "
+                "both the same 'type'."
+            )
         raise ConfigurationError(
             f"The reader's 'objective' is '{reader.objective}' and the model's is "
             f"'{model.objective}'. Give both the same 'model_name' and 'objective'."
@@ -94,14 +103,22 @@ def _check_reader(model: TransformerLanguageModel, reader: DatasetReader) -> Non
     model.check_length(reader.max_length)
 
 
-def _check_language_model(trainer: GradientDescentTrainer, loaders: list[DataLoader]) -> None:
+def _check_our_model(trainer: GradientDescentTrainer, loaders: list[DataLoader]) -> None:
     for loader in loaders:
         _check_reader(trainer.model, getattr(loader, "reader", None))
+    signs = trainer.model.metric_signs
     for sign, name in trainer._metric_tracker.tracked_metrics:
-        if type(trainer.model) is TransformerLanguageModel:
-            require_choice("validation_metric", name, ("loss", "perplexity", "nll", "accuracy"))
-        if name in ("perplexity", "nll"):
-            require(sign < 0, "validation_metric", f"+{name}", f"'-{name}', as lower is better")
+        if type(trainer.model).__module__.startswith("allennlp_finetune."):  # no subclass
+            require_choice("validation_metric", name, ("loss", *signs))
+        # A language model has always taken "-accuracy".
+        is_checked = signs.get(name, 0) < 0 or isinstance(trainer.model, TaskModel)
+        if is_checked and sign * signs.get(name, sign) < 0:
+            given, right, side = ("+", "-", "lower") if sign > 0 else ("-", "+", "higher")
+            require(
+                False, "validation_metric", given + name, f"'{right}{name}', as {side} is better"
+            )
+    if isinstance(trainer.model, TaskModel):
+        check_labels(trainer.model, *loaders)
 
 
 def _warn_of_lost_updates(optimizer: torch.optim.Optimizer) -> None:
@@ -136,8 +153,8 @@ def check_run(trainer: GradientDescentTrainer) -> None:
                 "'drop_last' or 'max_instances' does not leave all of it out."
             )
     check_loaders(*loaders.values())
-    if isinstance(trainer.model, TransformerLanguageModel):
-        _check_language_model(trainer, list(loaders.values()))
+    if isinstance(trainer.model, TransformerModel):
+        _check_our_model(trainer, list(loaders.values()))
 
 
 def check_no_grad(model: torch.nn.Module, no_grad: Optional[list[str]]) -> None:

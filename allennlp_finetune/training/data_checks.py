@@ -6,13 +6,14 @@ from typing import NamedTuple, Optional
 from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader, DatasetReader
 
+from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.data.errors import DataError, excerpt
 from allennlp_finetune.data.files import DataPath, find_files, identity
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.data.splitting import SplitReader, parse_split
 from allennlp_finetune.training.loaders import readers_in
 
-_OURS = (TransformerLanguageModelReader, SplitReader)
+_OURS = (CachedReader, SplitReader)
 _IF_MEANT = "If that is meant, set the reader's 'allow_overlap' to true."
 
 
@@ -55,9 +56,9 @@ def _check_overlap(train: _Source, validation: _Source) -> None:
         )
     first, second = train.reader.split_settings(), validation.reader.split_settings()
     for key in first:
-        if first[key] != second[key]:
+        if first[key] != second.get(key):
             raise ConfigurationError(
-                f"'{key}' is {first[key]!r} in 'dataset_reader' and {second[key]!r} in "
+                f"'{key}' is {first[key]!r} in 'dataset_reader' and {second.get(key)!r} in "
                 "'validation_dataset_reader', so they split the file differently and training "
                 "data would be validated on. Give both the same value."
             )

@@ -11,7 +11,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune import console
-from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
 from allennlp_finetune.exporting.folder import (
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def _describe(loader: DataLoader) -> str:
-    is_ours = isinstance(loader.reader, TransformerLanguageModelReader)
+    is_ours = isinstance(loader.reader, CachedReader)
     return f"{loader.data_path}" + (
         f" ({loader.reader.describe(loader.data_path)})" if is_ours else ""
     )

@@ -10,7 +10,7 @@ from allennlp.data import DataLoader, DatasetReader
 from allennlp.data.data_loaders import MultiProcessDataLoader
 from allennlp.data.samplers import BucketBatchSampler
 
-from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.training.loop.seeding import preserved_random_state
 
 
@@ -58,7 +58,7 @@ def pin_data(*holders: object) -> None:
     """Have the readers that can do so keep to the data that they read first."""
     for holder in holders:
         for reader in readers_in(holder):
-            if isinstance(reader, TransformerLanguageModelReader):
+            if isinstance(reader, CachedReader):
                 reader.pins_data = True
 
 

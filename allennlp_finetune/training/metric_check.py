@@ -11,7 +11,6 @@ from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.console import LOG_ONLY
-from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require_choice
 from allennlp_finetune.training.loop.seeding import preserved_random_state
 from allennlp_finetune.training.loop.validation import watched_metrics
@@ -56,7 +55,7 @@ def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional
         names.add("reg_loss")
     with suppress(Exception):  # AllenNLP's F-measures raise until they have been called
         names.update(model.get_metrics(reset=False))
-    if wanted <= names or type(model) is TransformerLanguageModel:
+    if wanted <= names or type(model).__module__.startswith("allennlp_finetune."):
         return names
     if not _validates_as_usual(trainer):
         return None

@@ -12,7 +12,14 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.util import get_train_and_validation_metrics
 
-from allennlp_finetune.planning.record import RECORD_FILE, RECORD_FORMAT
+from allennlp_finetune.atomic import atomically
+from allennlp_finetune.modeling.tasks.model import TaskModel
+from allennlp_finetune.planning.record import (
+    DETAILS_FILE,
+    DETAILS_FORMAT,
+    RECORD_FILE,
+    RECORD_FORMAT,
+)
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.registration import CheckedKeys, register
 from allennlp_finetune.training.attachment import AttachedCallback
@@ -137,6 +144,13 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             named = {f"validation_{name}": value for name, value in metrics.items()}
             self._write("validation", epoch=trainer._epochs_completed, metrics=self._numbers(named))
             self._write_new_stage()
+            if isinstance(trainer.model, TaskModel) and trainer._metric_tracker.is_best_so_far():
+                self._write_details(trainer.model.details())
+
+    def _write_details(self, details: JsonDict) -> None:
+        heading = {"format": DETAILS_FORMAT, "step": self.trainer._total_batches_completed}
+        with atomically(self._path.with_name(DETAILS_FILE)) as partial:
+            partial.write_text(json.dumps({**heading, **details}, indent=1), encoding="utf-8")
 
     def _numbers(self, metrics: JsonDict) -> dict[str, float]:
         """With the initial and the best ones, for the report on a run that is not over."""

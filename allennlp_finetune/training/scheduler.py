@@ -28,6 +28,7 @@ class CosineAnnealing(CheckedKeys, LearningRateScheduler):
         final_lr: float = 0.0,
         num_epochs: Optional[int] = None,
         num_steps_per_epoch: Optional[int] = None,
+        warmup_ratio: float = 0.0,
     ) -> None:
         if any(group.get("lr") is None for group in self._groups(optimizer)):
             raise ConfigurationError("cosine_annealing needs a rate: give the optimizer an 'lr'.")
@@ -36,12 +37,15 @@ class CosineAnnealing(CheckedKeys, LearningRateScheduler):
         highest = max(self.base_values)
         require(t_max is None or t_max >= 1, "t_max", t_max, "at least 1")
         require(warmup_steps >= 0, "warmup_steps", warmup_steps, "at least 0")
+        require(0 <= warmup_ratio < 1, "warmup_ratio", warmup_ratio, "from 0 and below 1")
+        expected = "left out beside 'warmup_steps'"
+        require(not (warmup_ratio and warmup_steps), "warmup_ratio", warmup_ratio, expected)
         require(0 <= final_lr <= highest, "final_lr", final_lr, f"from 0 to the rate, {highest}")
         self._spans_the_run = t_max is None
         if t_max is None and num_epochs is not None and num_steps_per_epoch is not None:
             t_max = num_epochs * num_steps_per_epoch
         self.t_max = t_max
-        self.warmup_steps = warmup_steps
+        self.warmup_steps, self.warmup_ratio = warmup_steps, warmup_ratio
         self.floor = final_lr / highest if highest else 0.0
         self.steps = 0
         if t_max is not None:
@@ -68,7 +72,8 @@ class CosineAnnealing(CheckedKeys, LearningRateScheduler):
             raise ConfigurationError(
                 "cosine_annealing does not know how long the run is. Set 't_max' to its steps."
             )
-        factor = cosine_factor(max(1, self.steps), self.t_max, self.warmup_steps, self.floor)
+        warmup = self.warmup_steps or int(self.warmup_ratio * self.t_max)
+        factor = cosine_factor(max(1, self.steps), self.t_max, warmup, self.floor)
         return [factor * base for base in self.base_values]
 
     def _set_rates(self) -> None:

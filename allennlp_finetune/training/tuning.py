@@ -3,7 +3,7 @@
 import torch
 from allennlp.common.checks import ConfigurationError
 
-from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.speedups import speed_up
 from allennlp_finetune.planning.structure import find_transformers
 from allennlp_finetune.training.loop.gradients import fuse_adam
@@ -23,19 +23,19 @@ def check_precision(precision: str, model: torch.nn.Module, use_amp: bool) -> No
         raise ConfigurationError("'precision' is 'bf16', which this GPU lacks. Use 'fp16'.")
 
 
-def _language_models(model: torch.nn.Module) -> list[TransformerLanguageModel]:
-    return [module for module in model.modules() if isinstance(module, TransformerLanguageModel)]
+def _our_models(model: torch.nn.Module) -> list[TransformerModel]:
+    return [module for module in model.modules() if isinstance(module, TransformerModel)]
 
 
 def allows_speedups(model: torch.nn.Module) -> bool:
-    return all(language_model.speedups for language_model in _language_models(model))
+    return all(ours.speedups for ours in _our_models(model))
 
 
 def tune(model: torch.nn.Module, optimizer: torch.optim.Optimizer, speedups: bool) -> bool:
     """Apply every speed-up, or turn them all off. True if Adam is fused."""
     if not speedups:
-        for language_model in _language_models(model):
-            language_model.speedups = False
+        for ours in _our_models(model):
+            ours.speedups = False
         return False
     for transformer in find_transformers(model).values():
         speed_up(transformer)

@@ -6,23 +6,24 @@ from typing import Iterator, Mapping
 
 from allennlp_finetune.data.errors import RecordError, data_error, excerpt
 from allennlp_finetune.data.formats.arrow import read_arrow
+from allennlp_finetune.data.formats.conll import read_conll
 from allennlp_finetune.data.formats.delimited import read_delimited
 from allennlp_finetune.data.formats.detection import find_format
+from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.formats.header import DELIMITERS
 from allennlp_finetune.data.formats.json_values import read_json_values
-from allennlp_finetune.data.formats.options import FORMATS, FormatOptions
+from allennlp_finetune.data.formats.options import FORMATS, FormatOptions, WordOptions
 from allennlp_finetune.data.formats.plain_text import DOCUMENTS, read_texts
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.records import Record
-from allennlp_finetune.data.schema import Schema
 
 __all__ = ["DOCUMENTS", "FORMATS", "FormatOptions", "find_format", "read_records"]
 
 Entries = Iterator[tuple[int, Mapping[str, object]]]
 
 
-def _json_objects(path: Path, options: FormatOptions, schema: Schema) -> Entries:
-    name = schema.names.name_of("text")
+def _json_objects(path: Path, options: FormatOptions, schema: FieldReader) -> Entries:
+    name = schema.first_field
     takes_text = bool(schema.columns([name]))
     for line, value in read_json_values(path, options.encoding):
         if isinstance(value, str) and takes_text:
@@ -34,7 +35,7 @@ def _json_objects(path: Path, options: FormatOptions, schema: Schema) -> Entries
 
 
 def _entries(
-    path: Path, file_format: str, options: FormatOptions, schema: Schema, notes: Notes
+    path: Path, file_format: str, options: FormatOptions, schema: FieldReader, notes: Notes
 ) -> Entries:
     if file_format in ("parquet", "arrow"):
         return read_arrow(path, file_format, schema)
@@ -46,11 +47,15 @@ def _entries(
 
 
 def read_records(
-    path: Path, file_format: str, options: FormatOptions, schema: Schema, notes: Notes
+    path: Path, file_format: str, options: FormatOptions, schema: FieldReader, notes: Notes
 ) -> Iterator[Record]:
     if file_format == "text":
         for line, text in read_texts(path, options.encoding, options.document):
             yield Record(line, "text", {"text": text})
+        return
+    if file_format == "conll" and isinstance(options, WordOptions):
+        for line, sentence in read_conll(path, options, notes):
+            yield Record(line, "tagged", sentence)
         return
     place = None
     try:

@@ -11,8 +11,8 @@ import numpy as np
 from allennlp.common.util import JsonDict
 
 from allennlp_finetune.data.errors import data_error
+from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.records import parse_json
-from allennlp_finetune.data.schema import Schema
 
 if TYPE_CHECKING:
     import pyarrow
@@ -58,7 +58,26 @@ def _batches(path: Path, file_format: str) -> Iterator["pyarrow.RecordBatch"]:
             yield from pyarrow.ipc.open_stream(file)
 
 
-def read_arrow(path: Path, file_format: str, schema: Schema) -> Iterator[tuple[int, JsonDict]]:
+def _class_names(schema: "pyarrow.Schema") -> dict[str, list[str]]:
+    """Hugging Face data sets store a class as its number, and the names in the file's metadata."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+    found = {}
+    for column, feature in (stored.get("info", {}).get("features") or {}).items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            found[column] = feature["names"]
+    return found
+
+
+def _named(value: object, names: list[str]) -> object:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if isinstance(value, int) and value < len(names):
+        return names[value] if value >= 0 else None  # a test split hides its labels as -1
+    return value
+
+
+def read_arrow(path: Path, file_format: str, schema: FieldReader) -> Iterator[tuple[int, JsonDict]]:
     try:
         import pyarrow
     except ImportError:
@@ -69,6 +88,7 @@ def read_arrow(path: Path, file_format: str, schema: Schema) -> Iterator[tuple[i
         for batch in _batches(path, file_format):
             if not number and not schema.columns(batch.schema.names):
                 raise data_error(path, None, schema.explain_mismatch(batch.schema.names))
+            classes = _class_names(batch.schema) if schema.takes_class_names else {}
             for start in range(0, batch.num_rows, _BATCH_ROWS):
                 rows = batch.slice(start, _BATCH_ROWS)
                 # Of a column that no record reads, such as images, only its presence matters.
@@ -78,6 +98,8 @@ def read_arrow(path: Path, file_format: str, schema: Schema) -> Iterator[tuple[i
                     else [is_set or None for is_set in column.is_valid().to_pylist()]
                     for name, column in zip(rows.schema.names, rows.columns)
                 }
+                for name in filter(schema.may_read, classes.keys() & columns.keys()):
+                    columns[name] = [_named(value, classes[name]) for value in columns[name]]
                 for values in zip(*columns.values()):
                     number += 1
                     yield number, dict(zip(columns, values))

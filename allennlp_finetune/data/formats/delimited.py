@@ -13,18 +13,18 @@ from allennlp_finetune.data.errors import (
     too_large,
 )
 from allennlp_finetune.data.formats.decoding import read_lines
+from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.formats.header import Header, Lines, find_header, split_cells
 from allennlp_finetune.data.formats.options import FormatOptions
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.records import fold
-from allennlp_finetune.data.schema import Schema
 
 # How far down a header may stand, below titles and notes.
 HEADER_SEARCH_LINES = 50
 _ADVICE = "Look for a quote that is never closed."
 
 
-def _header_in(path: Path, lines: Lines, delimiters: Sequence[str], schema: Schema) -> Header:
+def _header_in(path: Path, lines: Lines, delimiters: Sequence[str], schema: FieldReader) -> Header:
     try:
         header = find_header(lines, delimiters, schema)
     except RecordError as error:
@@ -54,7 +54,7 @@ def _next_row(rows: Iterator[list[str]], path: Path, line: int) -> Optional[list
 
 
 def read_delimited(
-    path: Path, delimiters: Sequence[str], options: FormatOptions, schema: Schema, notes: Notes
+    path: Path, delimiters: Sequence[str], options: FormatOptions, schema: FieldReader, notes: Notes
 ) -> Iterator[tuple[int, dict[str, str]]]:
     lines = itertools.dropwhile(
         lambda item: item[0] < (options.header_line or 0) or not item[1].strip(),

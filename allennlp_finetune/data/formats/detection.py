@@ -7,10 +7,10 @@ from pathlib import Path
 from allennlp_finetune.data.errors import RecordError, data_error, excerpt
 from allennlp_finetune.data.files import FORMAT_OF_SUFFIX, suffix_of
 from allennlp_finetune.data.formats.decoding import first_bytes, read_pieces
-from allennlp_finetune.data.formats.header import DELIMITERS, candidates
-from allennlp_finetune.data.formats.options import FormatOptions
+from allennlp_finetune.data.formats.fields import FieldReader
+from allennlp_finetune.data.formats.header import DELIMITERS, candidates, split_cells
+from allennlp_finetune.data.formats.options import FormatOptions, WordOptions
 from allennlp_finetune.data.records import fold
-from allennlp_finetune.data.schema import Schema
 
 _UNREADABLE = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
@@ -21,10 +21,11 @@ _UNREADABLE = {
 }
 _BINARY = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_ROWS_SAMPLED = 20
 _BOOKKEEPING = re.compile(r"(\w+_)?(id|idx|index|labels?)")
 
 
-def _is_table(first: str, is_wide: bool, schema: Schema) -> bool:
+def _is_table(first: str, is_wide: bool, schema: FieldReader) -> bool:
     """Whether a file whose name says text opens with a header, so that it is read by columns."""
     for header in candidates([(1, first)], DELIMITERS, schema):
         has_tabs = header.delimiter == "\t"
@@ -39,7 +40,16 @@ def _is_table(first: str, is_wide: bool, schema: Schema) -> bool:
     return False
 
 
-def find_format(path: Path, options: FormatOptions, schema: Schema) -> str:
+def _has_a_sentence_a_row(top: list[tuple[int, str]], schema: FieldReader) -> bool:
+    """The same header may stand above a word on each line."""
+    for header in candidates(top, DELIMITERS, schema)[:1]:
+        column = header.cells.index(schema.columns(header.cells)[-1])
+        rows = (split_cells(line, header.delimiter) for number, line in top if number > header.line)
+        return any(re.search(r"\S \S|^\[.+\]", row[column]) for row in rows if row[column:])
+    return False
+
+
+def find_format(path: Path, options: FormatOptions, schema: FieldReader) -> str:
     start = first_bytes(path)
     for magic, description in _UNREADABLE.items():
         if re.match(magic, start):
@@ -54,6 +64,9 @@ def find_format(path: Path, options: FormatOptions, schema: Schema) -> str:
     top = list(itertools.islice(filled, 4))
     if _STARTS_LIKE_JSON.match("".join(piece for _, piece in top)):
         return "json"
+    if isinstance(options, WordOptions) and by_name in (None, "tsv"):
+        top += itertools.islice(filled, _ROWS_SAMPLED)
+        return (by_name or "csv") if _has_a_sentence_a_row(top, schema) else "conll"
     if by_name is not None:
         return by_name
     if schema.names_fields or options.delimiter is not None or options.header_line is not None:

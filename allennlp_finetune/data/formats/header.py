@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, Optional, Sequence
 
 from allennlp_finetune.data.errors import RecordError, excerpt
-from allennlp_finetune.data.schema import Schema
+from allennlp_finetune.data.formats.fields import FieldReader
 
 DELIMITERS = (",", ";", "\t", "|")
 _NAME = re.compile(r"[^\W\d][\w-]*|#|")
@@ -30,7 +30,7 @@ def split_cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def candidates(lines: Lines, delimiters: Sequence[str], schema: Schema) -> list[Header]:
+def candidates(lines: Lines, delimiters: Sequence[str], schema: FieldReader) -> list[Header]:
     """The lines that name the wanted columns, each with the delimiter that makes it do so."""
     found = []
     for number, line in lines:
@@ -63,7 +63,7 @@ def _could_be_data(lines: Lines, header: Header) -> bool:
     return len(full) > 1 or has_names or (bool(full) and full[0] == rows[-1] and not is_set_off)
 
 
-def find_header(lines: Lines, delimiters: Sequence[str], schema: Schema) -> Optional[Header]:
+def find_header(lines: Lines, delimiters: Sequence[str], schema: FieldReader) -> Optional[Header]:
     """`lines` are the first that are not blank."""
     found = candidates(lines, delimiters, schema)
     if not found:
@@ -81,7 +81,7 @@ def find_header(lines: Lines, delimiters: Sequence[str], schema: Schema) -> Opti
         raise RecordError(
             f"the header is ambiguous. It could be this line, {excerpt(lines[0][1])}, or line "
             f"{header.line}, {excerpt(dict(lines)[header.line])}. If it is this one, name its "
-            "columns with the reader's 'text_key', or 'prompt_key' and 'completion_key'. If the "
+            "columns with the reader's keys, such as 'text_key'. If the "
             f"lines above the other are a title, set 'header_line' to {header.line}."
         )
     return header

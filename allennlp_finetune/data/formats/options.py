@@ -2,7 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
-from typing import Optional
+from typing import ClassVar, Optional, Union
 
 from allennlp_finetune.data.formats.plain_text import DOCUMENTS
 from allennlp_finetune.registration import require, require_choice
@@ -18,11 +18,12 @@ class FormatOptions:
     delimiter: Optional[str] = None
     quoting: bool = True
     header_line: Optional[int] = None
+    formats: ClassVar[tuple[str, ...]] = FORMATS
 
     def __post_init__(self) -> None:
         require_choice("document", self.document, DOCUMENTS)
         if self.format is not None:
-            require_choice("format", self.format, FORMATS)
+            require_choice("format", self.format, self.formats)
         delimiter, line = self.delimiter, self.header_line
         require(delimiter is None or len(delimiter) == 1, "delimiter", delimiter, "one character")
         require(line is None or line >= 1, "header_line", line, "a line's number, from 1")
@@ -30,3 +31,19 @@ class FormatOptions:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             require(False, "encoding", self.encoding, 'a Python codec, such as "cp1252"')
+
+
+@dataclass(frozen=True)
+class WordOptions(FormatOptions):
+    """For a tagger, whose files may have a word on each line."""
+
+    word_column: Union[int, str, None] = None
+    tag_column: Union[int, str, None] = None
+    formats: ClassVar[tuple[str, ...]] = ("conll", *FORMATS[1:])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("word_column", "tag_column"):
+            value = getattr(self, key)
+            is_valid = value is None or type(value) in (int, str)
+            require(is_valid, key, value, "a column's number, from 0, or its name")

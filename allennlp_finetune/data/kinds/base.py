@@ -20,12 +20,10 @@ class RowOptions:
     bos_every_row: bool
 
 
-class RecordKind(Protocol):
-    """Its fields, and how a record becomes documents, and those become named sequences."""
+class RecordEncoder(Protocol):
+    """How a record becomes documents in the token cache."""
 
     name: str
-    #: The fields that make a record of this kind. A request may lack all but the first.
-    fields: tuple[str, ...]
     #: Whether a record is kept within one row. Kinds that agree in this can share a data path.
     stays_whole: bool
 
@@ -36,6 +34,13 @@ class RecordKind(Protocol):
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         """A record gives one document or several. A `RecordError` is about the latest record."""
+
+
+class RecordKind(RecordEncoder, Protocol):
+    """A language model's record: its fields, and how its documents become named sequences."""
+
+    #: The fields that make a record of this kind. A request may lack all but the first.
+    fields: tuple[str, ...]
 
     def layout(self, documents: Documents, options: RowOptions) -> Layout:
         """The rows, each of which gives the model's inputs by name."""

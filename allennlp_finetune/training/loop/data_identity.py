@@ -9,9 +9,9 @@ from allennlp.common.util import JsonDict
 from allennlp.data import DataLoader
 
 from allennlp_finetune.data.cache import digest_of
+from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.data.errors import DataError
 from allennlp_finetune.data.files import find_files
-from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.data.splitting import parse_split
 from allennlp_finetune.training.loaders import is_lazy, readers_in
 
@@ -39,13 +39,13 @@ class DataIdentity:
         self._run_folder = run_folder
         self._stamps: Optional[list[tuple[Path, int, int]]] = None
         reader = getattr(loader, "reader", None)
-        if isinstance(reader, TransformerLanguageModelReader):
+        if isinstance(reader, CachedReader):
             self.fingerprint: JsonDict = {"tokens": reader.fingerprint(loader.data_path)}
             return
         instances = getattr(loader, "_instances", None) or getattr(loader, "instances", None)
         count = len(instances) if isinstance(instances, list) else None
         self.fingerprint = {"files": self._digest(), "instances": count}
-        is_pinned = any(isinstance(r, TransformerLanguageModelReader) for r in readers_in(loader))
+        is_pinned = any(isinstance(r, CachedReader) for r in readers_in(loader))
         if is_lazy(loader) and not is_pinned:
             self._stamps = self._stamp()
 

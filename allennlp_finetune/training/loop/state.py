@@ -15,7 +15,7 @@ from allennlp.training.moving_average import MovingAverage
 from allennlp.training.trainer import TrainerCheckpoint
 from torch import Tensor
 
-from allennlp_finetune.modeling.model import TransformerLanguageModel
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.training.length import RunLength
 from allennlp_finetune.training.loop import migration, schedules, stock_callbacks
 from allennlp_finetune.training.loop.data_identity import DataIdentity
@@ -143,7 +143,7 @@ class TrainingState:
     def fixed_weights(self) -> list[str]:
         """The names of those that can never change, if the model can load any of them again."""
         trainer = self._trainer
-        if not isinstance(trainer.model, TransformerLanguageModel):
+        if not isinstance(trainer.model, TransformerModel):
             return []
         optimizers = inner_optimizers(trainer.optimizer)
         held = {w for one in optimizers for group in one.param_groups for w in group["params"]}

@@ -1,0 +1,219 @@
+"""Reads tagged words: CoNLL columns, CoNLL-U, and lines of word###TAG."""
+
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator, NamedTuple, Optional, Union
+
+from allennlp.common.util import JsonDict
+
+from allennlp_finetune.data.errors import (
+    MAX_SENTENCE_CHARACTERS,
+    RecordError,
+    data_error,
+    excerpt,
+)
+from allennlp_finetune.data.formats.decoding import read_lines
+from allennlp_finetune.data.formats.header import split_cells
+from allennlp_finetune.data.formats.options import WordOptions
+from allennlp_finetune.data.notes import Notes
+from allennlp_finetune.data.records import fold
+
+CONLLU_COLUMNS = "id form lemma upos xpos feats head deprel deps misc".split()
+_JOINT = "###"
+_LINES_SAMPLED = 500
+_ADVICE = "Put a blank line between sentences."
+_WORD_NAME = re.compile(r"words?|tokens?|form|text")
+_TAG_NAME = re.compile(r"(\w+[ _-])?(tags?|labels?)|ner?|[ux]?pos|entity|chunk|bio|iob2?|class")
+# A hashtag is a word, and so is a lone "#" before its tags.
+_METADATA = re.compile(r"#\s*\w[\w. -]* =( |$)|# ?((begin|end) document|newdoc|newpar|id )")
+_CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
+_SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
+# How a spreadsheet saves a cell that holds a quote or a comma.
+_QUOTED = re.compile(r'"(?=.*(?:""|[,;]).*"$)((?:[^"]|"")*)"')
+
+Lines = list[tuple[int, str]]
+
+
+class Word(NamedTuple):
+    line: int
+    text: str
+    #: None in a file of words alone.
+    tag: Optional[str]
+
+
+def _cells(line: str, options: WordOptions) -> list[str]:
+    if options.delimiter not in (None, "\t", " "):
+        cells = split_cells(line, str(options.delimiter))
+    elif "\t" in line.rstrip() and options.delimiter != " ":
+        cells = [cell.strip(" ") for cell in line.split("\t")]
+        if options.quoting and '"' in line:
+            quoted = map(_QUOTED.fullmatch, cells)
+            cells = [m[1].replace('""', '"') if m else cell for m, cell in zip(quoted, cells)]
+    else:
+        cells = [cell for cell in line.rstrip().split(" ") if cell]
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _is_header(cells: list[str]) -> bool:
+    names = list(map(fold, cells))
+    return any(map(_WORD_NAME.fullmatch, names)) and any(map(_TAG_NAME.fullmatch, names))
+
+
+def _counts_up(rows: list[list[str]]) -> bool:
+    """Whether the first column numbers the words of each sentence."""
+    if not all(_CONLLU_ID.fullmatch(row[0]) for row in rows):
+        return False
+    numbers = [int(row[0]) for row in rows if row[0].isdigit()]
+    return all(b in (0, 1, a + 1) for a, b in zip(numbers, numbers[1:]))
+
+
+def _column(key: str, given: Union[int, str], names: list[str], width: int) -> int:
+    if isinstance(given, int) and -width <= given < width:
+        return given
+    if isinstance(given, str) and fold(given) in names:
+        return names.index(fold(given))
+    named = f", or one of {', '.join(names)}" if names else ""
+    raise RecordError(
+        f"'{key}' is {given!r}, but the file has {width} column{'s' * (width > 1)}. Give a number "
+        f"from 0 to {width - 1}{named}."
+    )
+
+
+@dataclass(frozen=True)
+class _Columns:
+    options: WordOptions
+    width: int
+    word: int
+    tag: Optional[int]
+    header: Optional[list[str]]
+    has_tabs: bool
+    is_conllu: bool
+
+    @classmethod
+    def of(cls, top: Lines, options: WordOptions, notes: Notes) -> "_Columns":
+        lines = [line for _, line in top if not line.startswith(("#", "-DOCSTART-"))]
+        rows = [cells for line in lines or [top[-1][1]] if (cells := _cells(line, options))]
+        header = rows.pop(0) if rows[1:] and _is_header(rows[0]) else None
+        widths = Counter(map(len, rows))
+        # A word without its tag is the likeliest fault, so the wider of two equal counts wins.
+        width = max(widths, key=lambda one: (widths[one], one), default=1)
+        is_numbered = width > 2 and _counts_up(rows)
+        is_conllu = is_numbered and width == len(CONLLU_COLUMNS) and header is None
+        names = CONLLU_COLUMNS if is_conllu else list(map(fold, header or []))
+        named = (index for index, name in enumerate(names) if _WORD_NAME.fullmatch(name))
+        word = next(named, int(is_numbered))
+        if options.word_column is not None:
+            word = _column("word_column", options.word_column, names, width)
+        tag = CONLLU_COLUMNS.index("upos") if is_conllu else -1 if width > 1 else None
+        if options.tag_column is not None and width > 1:
+            tag = _column("tag_column", options.tag_column, names, width)
+        if tag is not None:
+            _check_sides([row for row in rows if len(row) == width], word, tag, options)
+            if width > 2:
+                notes.remark(
+                    f"of its {width} columns, counted from 0, the words are in {word % width} and "
+                    f"the tags in {tag % width}; 'tag_column' chooses others."
+                )
+        return cls(options, width, word, tag, header, any("\t" in n for n in lines), is_conllu)
+
+    def is_comment(self, line: str) -> bool:
+        is_prose = self.has_tabs and " " in line.strip() and "\t" not in line.strip()
+        return line[0] == "#" and (self.is_conllu or is_prose or bool(_METADATA.match(line)))
+
+    def read(self, number: int, cells: list[str]) -> Optional[Word]:
+        """None for a line of CoNLL-U that is no word: a range of words, or an empty node."""
+        if len(cells) != self.width:
+            cells = list(filter(None, cells))  # columns that are lined up with several tabs
+        if len(cells) != self.width or (self.tag is not None and not cells[self.tag].strip()):
+            raise RecordError(
+                f"this line has {len(cells)} column{'s' * (len(cells) > 1)}, {excerpt(cells)}, but "
+                f"must have a word and its tag in {self.width}, as the others do. Add what is "
+                "missing, or part the columns with tabs if a word holds a space."
+            )
+        if self.is_conllu and not cells[0].isdigit():
+            return None
+        return Word(number, cells[self.word], None if self.tag is None else cells[self.tag].strip())
+
+
+def _check_sides(rows: list[list[str]], word: int, tag: int, options: WordOptions) -> None:
+    def holds_span_tags(column: int) -> bool:
+        return len(rows) > 2 and all(_SPAN_TAG.fullmatch(row[column]) for row in rows)
+
+    if word % len(rows[0]) == tag % len(rows[0]):
+        raise RecordError(
+            f"the words and the tags would both come from column {word}. Set 'word_column' and "
+            "'tag_column', which count from 0."
+        )
+    if options.word_column is None and holds_span_tags(word) and not holds_span_tags(tag):
+        raise RecordError(
+            f"column {word} holds tags, where the words should be. Set the reader's 'word_column' "
+            "and 'tag_column', which count from 0."
+        )
+
+
+def _in_columns(
+    path: Path, lines: Iterator[tuple[int, str]], columns: _Columns
+) -> Iterator[list[Word]]:
+    words: list[Word] = []
+    size = 0
+    for number, line in itertools.chain(lines, [(0, "")]):
+        cells = _cells(line, columns.options)
+        is_break = not cells or cells == columns.header or "-DOCSTART-" in cells[:2]
+        if is_break or line.startswith("#end document"):
+            if words:
+                yield words
+            words, size = [], 0
+        elif words or not columns.is_comment(line):
+            try:
+                word = columns.read(number, cells)
+            except RecordError as error:
+                raise data_error(path, number, str(error)) from None
+            if word is not None:
+                words.append(word)
+                size += len(word.text) + 1
+            if size > MAX_SENTENCE_CHARACTERS:
+                problem = f"this sentence has more than {MAX_SENTENCE_CHARACTERS:,} characters."
+                raise data_error(path, words[0].line, f"{problem} {_ADVICE}")
+
+
+def _joined(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[list[Word]]:
+    for number, line in lines:
+        words = []
+        for pair in filter(None, re.split(r"[ \t]+", line.strip())):
+            text, _, tag = pair.rpartition(_JOINT)
+            if not (text and tag):
+                problem = f"{excerpt(pair)} lacks its word or its tag. Write word{_JOINT}TAG."
+                raise data_error(path, number, problem)
+            words.append(Word(number, text, tag))
+        if words:
+            yield words
+
+
+def read_conll(path: Path, options: WordOptions, notes: Notes) -> Iterator[tuple[int, JsonDict]]:
+    """(first line, fields) of each sentence. `lines` has the line of each word."""
+    lines = itertools.dropwhile(
+        lambda item: item[0] < (options.header_line or 0) or not item[1].strip(),
+        read_lines(path, options.encoding, _ADVICE),
+    )
+    top = list(itertools.islice(lines, _LINES_SAMPLED))
+    filled = [item for item in top if item[1].strip()]
+    if not filled:
+        return
+    lines = itertools.chain(top, lines)  # type: ignore[assignment]
+    has_joints = [all(_JOINT in pair for pair in line.split()[:2]) for _, line in filled]
+    if 2 * sum(has_joints) >= len(filled):
+        sentences = _joined(path, lines)
+    else:
+        try:
+            sentences = _in_columns(path, lines, _Columns.of(filled, options, notes))
+        except RecordError as error:
+            raise data_error(path, filled[0][0], str(error)) from None
+    for words in sentences:
+        numbers, texts, tags = map(list, zip(*words))
+        fields = {"tokens": texts, "tags": None if None in tags else tags, "lines": numbers}
+        yield words[0].line, fields

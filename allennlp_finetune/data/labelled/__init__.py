@@ -1,0 +1,1 @@
+"""Labelled data: the readers of the classifier and the tagger."""

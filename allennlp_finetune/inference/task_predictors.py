@@ -1,0 +1,93 @@
+"""The `transformer_classifier` and `transformer_tagger` predictors."""
+
+import json
+from typing import List, Optional
+
+import torch
+from allennlp.common.util import JsonDict, lazy_groups_of
+from allennlp.data import Batch, DatasetReader, Instance
+from allennlp.models import Model
+from allennlp.nn.util import move_to_device
+from allennlp.predictors import Predictor
+
+from allennlp_finetune.registration import register
+
+_ROWS_AT_ONCE = 32
+
+
+class _TaskPredictor(Predictor):
+    def __init__(self, model: Model, dataset_reader: DatasetReader, frozen: bool = True) -> None:
+        super().__init__(model, dataset_reader.for_prediction(), frozen)
+
+    def load_line(self, line: str) -> JsonDict:
+        """A line is a JSON object, a JSON string, or else the text itself."""
+        line = line.lstrip("\ufeff").strip()
+        try:
+            value = json.loads(line, parse_float=str)
+        except (ValueError, RecursionError) as error:
+            if line[:1] == "{":
+                problem = f"The input {line[:80]!r} is not valid JSON ({error})."
+                raise ValueError(f"{problem} Write each object on one line.") from None
+            value = line
+        if isinstance(value, list):
+            raise ValueError(
+                f'The input {line[:80]!r} is a list. Write {{"text": ...}} on each line.'
+            )
+        return value if isinstance(value, dict) else {"text": value if line[0] == '"' else line}
+
+    def predict(self, text: Optional[str] = None, **inputs: object) -> JsonDict:
+        return self.predict_json(inputs if text is None else {"text": text, **inputs})
+
+    def predict_json(self, inputs: JsonDict) -> JsonDict:
+        return self.predict_batch_json([inputs])[0]
+
+    def predict_instance(self, instance: Instance) -> JsonDict:
+        return self.predict_batch_instance([instance])[0]
+
+    def _outputs(self, instances: List[Instance], *names: str) -> List[JsonDict]:
+        results: List[JsonDict] = []
+        for group in lazy_groups_of(instances, _ROWS_AT_ONCE):
+            tensors = Batch(group).as_tensor_dict()
+            del tensors["examples"]  # a label is not scored here, and need not be known
+            with torch.no_grad():
+                outputs = self._model(**move_to_device(tensors, self.cuda_device))
+            outputs = self._model.make_output_human_readable(outputs)
+            columns = {name: outputs[name] for name in names if name in outputs}
+            results += [dict(zip(columns, row)) for row in zip(*columns.values())]
+        return results
+
+
+@register(Predictor, "transformer_classifier")
+class TransformerClassifierPredictor(_TaskPredictor):
+    """Gives `label`, and `probs` by label."""
+
+    def _json_to_instance(self, json_dict: JsonDict) -> Instance:
+        return self._dataset_reader.instance_for(json_dict)
+
+    def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
+        return self._outputs(instances, "label", "probs")
+
+
+@register(Predictor, "transformer_tagger")
+class TransformerTaggerPredictor(_TaskPredictor):
+    """Gives `words`, their `tags`, and the `entities` that those mark in the text."""
+
+    def predict_batch_json(self, inputs: List[JsonDict]) -> List[JsonDict]:
+        requests = list(map(self._dataset_reader.instances_for, inputs))
+        tagged = iter(self._outputs([row for rows, _, _ in requests for row in rows], "tags"))
+        scheme, results = self._model.scheme, []
+        for rows, text, places in requests:
+            tags = [tag for _ in rows for tag in next(tagged)["tags"]]
+            entities = []
+            for span in scheme.spans(tags) if scheme.marks_spans else []:
+                start, end = places[span.start][0], places[span.stop - 1][1]
+                entities.append(
+                    {"type": span.type, "text": text[start:end], "start": start, "end": end}
+                )
+            words = [text[start:end] for start, end in places]
+            results.append({"words": words, "tags": tags, "entities": entities})
+        return results
+
+    def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
+        words = [instance["examples"].example.inputs for instance in instances]
+        return self.predict_batch_json([{"tokens": list(one)} for one in words])

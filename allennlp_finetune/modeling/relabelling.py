@@ -1,0 +1,126 @@
+"""Gives a pretrained model a head for the data's labels, and keeps its own if that fits."""
+
+import json
+import logging
+from dataclasses import dataclass
+from typing import Collection, Optional
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import JsonDict
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from allennlp_finetune.hub import HubOptions, find_file
+from allennlp_finetune.modeling.heads import CLASSIFIER, Head
+from allennlp_finetune.pretrained import text_config
+
+logger = logging.getLogger(__name__)
+
+#: Beside an adapter, which has no config.json: the keys that its base must be opened with.
+HEAD_CONFIG = "head_config.json"
+#: Each value of the key `problem`, and transformers' name for it.
+PROBLEMS = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: tuple[str, ...]
+    problem: str
+
+    @classmethod
+    def of(cls, id2label: JsonDict, problem_type: Optional[str]) -> "Labels":
+        names = tuple(str(id2label[key]) for key in sorted(id2label, key=int))
+        usual = "regression" if len(names) == 1 else "single_label"
+        return cls(names, next((p for p in PROBLEMS if PROBLEMS[p] == problem_type), usual))
+
+    @classmethod
+    def of_config(cls, config: PretrainedConfig) -> "Labels":
+        return cls.of(config.id2label, getattr(config, "problem_type", None))
+
+    def fits(self, other: "Labels") -> bool:
+        is_same = self.problem == "regression" or sorted(self.names) == sorted(other.names)
+        return self.problem == other.problem and is_same
+
+    def write_to(self, config: PretrainedConfig, head: Head) -> None:
+        config.id2label = dict(enumerate(self.names))
+        config.label2id = {name: index for index, name in enumerate(self.names)}
+        config.problem_type = PROBLEMS[self.problem] if head is CLASSIFIER else None
+
+    def __str__(self) -> str:
+        if self.problem == "regression":
+            return "a number"
+        shown = ", ".join(map(repr, self.names[:3])) + ", ..." * (len(self.names) > 3)
+        several = ", several at once" * (self.problem == "multi_label")
+        return f"{len(self.names):,} labels ({shown}){several}"
+
+
+def head_config(config: PretrainedConfig) -> JsonDict:
+    keys = ("id2label", "label2id", "problem_type")
+    padding = {"pad_token_id": text_config(config).pad_token_id}
+    return {**{key: getattr(config, key) for key in keys}, **padding}
+
+
+def labels_of_checkpoint(config: PretrainedConfig, head: Head) -> Optional[Labels]:
+    """None if it has no head of this kind."""
+    ending = head.auto_class.__name__.removeprefix("AutoModel")
+    has_head = any(name.endswith(ending) for name in config.architectures or [])
+    return Labels.of_config(config) if has_head else None
+
+
+def labels_of_adapter(name: str, hub: HubOptions, wanted: Labels) -> Labels:
+    path = find_file(name, HEAD_CONFIG, hub)
+    stored = None if path is None else json.loads(path.read_bytes())
+    own = stored and Labels.of(stored["id2label"], stored["problem_type"])
+    if not own or not own.fits(wanted):
+        has = f"has a head for {own}" if own else "does not say which labels it has"
+        raise ConfigurationError(
+            f"'model_name' is the adapter {name!r}, which {has}, and the data has {wanted}. Go on "
+            "from a merged export in its place, which gets a new head."
+        )
+    return own
+
+
+def head_modules(transformer: PreTrainedModel) -> list[str]:
+    """Those outside the body, and the pooler, which a checkpoint often lacks."""
+    body = transformer.base_model
+    own = (name for name, child in transformer.named_children() if child is not body)
+    names = [name for name in own if list(transformer.get_submodule(name).parameters())]
+    return names + ["pooler"] * isinstance(getattr(body, "pooler", None), torch.nn.Module)
+
+
+def is_in_head(name: str, transformer: PreTrainedModel) -> bool:
+    modules = head_modules(transformer)
+    return name.split(".")[0] in modules or ("pooler" in modules and ".pooler." in name)
+
+
+def renew_output_layer(transformer: PreTrainedModel, random_names: Collection[str]) -> list[str]:
+    """One of the same shape was loaded, whatever its labels were. Returns its weights' names."""
+    config = transformer.config
+    path, layer = [
+        (path, module)
+        for path, module in transformer.named_modules()
+        if isinstance(module, torch.nn.Linear) and module.out_features == config.num_labels
+    ][-1]
+    if f"{path}.weight" not in random_names:
+        torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", None) or 0.02)
+        if layer.bias is not None:
+            torch.nn.init.zeros_(layer.bias)
+    return [name for name, _ in layer.named_parameters(path)]
+
+
+def agree_on_padding(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A decoder is read at its last token that is no padding, and GPT-2 has no such token."""
+    own = getattr(text_config(config), "pad_token_id", None)
+    is_known = own is not None and 0 <= own < len(tokenizer)
+    if tokenizer.pad_token_id is None:
+        special = own if own in tokenizer.all_special_ids else tokenizer.eos_token_id
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(
+            special or tokenizer.all_special_ids[0]
+        )
+        is_known = False
+    if not is_known:
+        config.pad_token_id = text_config(config).pad_token_id = tokenizer.pad_token_id

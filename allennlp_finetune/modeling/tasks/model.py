@@ -1,0 +1,218 @@
+"""What the classifier and the tagger share: their keys, their labels, and the pass to logits."""
+
+import inspect
+import logging
+from collections import Counter
+from typing import Any, Dict, Iterable, Mapping, Optional
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import JsonDict
+from allennlp.data import Vocabulary
+from allennlp.nn import InitializerApplicator
+from torch import Tensor
+
+from allennlp_finetune.hub import HubOptions
+from allennlp_finetune.modeling import building, loading
+from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.head import check_smoothing
+from allennlp_finetune.modeling.heads import Head
+from allennlp_finetune.modeling.objectives import NO_TARGET
+from allennlp_finetune.modeling.probes import agree
+from allennlp_finetune.modeling.relabelling import Labels
+from allennlp_finetune.modeling.tasks.example import LABELS, Example
+from allennlp_finetune.modeling.tasks.metrics import TaskMetrics
+from allennlp_finetune.pretrained import TokenizerSource, text_config
+from allennlp_finetune.registration import require, require_choice, suggestion
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE = "the cat sat on the mat"
+_PADDING_PROBED = 5
+
+
+def labels_in(vocab: Vocabulary, namespace: str = LABELS) -> tuple[str, ...]:
+    """Sorted, so that the head does not depend on the order of the data."""
+    is_there = namespace in vocab.get_namespaces()
+    return tuple(sorted(vocab.get_token_to_index_vocabulary(namespace))) if is_there else ()
+
+
+class TaskModel(TransformerModel):
+    head: Head
+    _metrics: TaskMetrics
+
+    def __init__(
+        self,
+        vocab: Vocabulary,
+        model_name: str,
+        label_smoothing: float = 0.0,
+        class_weights: Any = None,
+        from_scratch: bool = False,
+        config_overrides: Any = None,
+        dtype: str = "float32",
+        gradient_checkpointing: bool = False,
+        lora: Any = None,
+        tokenizer_name: Optional[str] = None,
+        added_tokens: Any = None,
+        speedups: bool = True,
+        initializer: Optional[InitializerApplicator] = None,
+        revision: Optional[str] = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(vocab, **kwargs)
+        check_smoothing(label_smoothing)
+        require_choice("dtype", dtype, loading.DTYPES)
+        self.label_smoothing, self.speedups = label_smoothing, speedups
+        hub = HubOptions(revision, trust_remote_code)
+        source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
+        keys = config_overrides, from_scratch, loading.DTYPES[dtype], self._wanted_labels()
+        self._build(building.Recipe(model_name, source, self.head.name, *keys), lora, initializer)
+        labels = Labels.of_config(self.transformer.config)
+        #: In the order of the logits.
+        self.labels, self.problem = labels.names, labels.problem
+        self._ids = {label: index for index, label in enumerate(self.labels)}
+        self._unseen: set[str] = set()
+        self._check_loss_keys(class_weights)
+        #: Whether the class weights follow the training data's counts.
+        self.is_balanced = class_weights == "balanced"
+        self.register_buffer("class_weights", self._given_weights(class_weights))
+        accepted = inspect.signature(self.transformer.forward).parameters
+        self._takes_types = "token_type_ids" in accepted
+        self._options = {"use_cache": False} if "use_cache" in accepted else {}
+        self._ignores_padding = True
+        with self._refusing_what_fails():
+            self._ignores_padding = self._probe_padding()
+        if gradient_checkpointing:
+            loading.enable_gradient_checkpointing(self.transformer)
+        self.train()  # from_pretrained leaves its part in evaluation mode
+
+    def _wanted_labels(self) -> Labels:
+        """Those of the data. With none, the checkpoint's own head is used."""
+        raise NotImplementedError
+
+    def _check_loss_keys(self, class_weights: object) -> None:
+        smoothing = self.label_smoothing
+        if self.problem == "regression":
+            require(not smoothing, "label_smoothing", smoothing, "left out in a regression")
+            require(
+                class_weights is None, "class_weights", class_weights, "left out in a regression"
+            )
+        else:
+            most = 1 - 1 / (len(self.labels) if self.problem == "single_label" else 2)
+            expected = f"below {most:.3g}, where the target is no likelier than the other labels"
+            require(smoothing < most, "label_smoothing", smoothing, expected)
+
+    def _given_weights(self, given: object) -> Optional[Tensor]:
+        if given is None or given == "balanced":
+            return None if given is None else torch.zeros(len(self.labels))
+        example = '"balanced", or weights by label, such as { spam: 3 }'
+        require(isinstance(given, Mapping), "class_weights", given, example)
+        weights = dict(given)  # type: ignore[call-overload]
+        for label, weight in weights.items():
+            if label not in self._ids:
+                raise ConfigurationError(
+                    f"'class_weights' names {label!r}, which is no label of the data."
+                    f"{suggestion(str(label), self.labels)}"
+                )
+            is_valid = type(weight) in (int, float) and 0 <= weight < float("inf")
+            require(is_valid, f"class_weights.{label}", weight, "a number from 0")
+        values = torch.tensor([float(weights.get(label, 1)) for label in self.labels])
+        require(bool(values.any()), "class_weights", weights, "above 0 for some label")
+        return values
+
+    def balance(self, counts: Counter[str], rows: int) -> None:
+        """Set the weights from the training data, as scikit-learn does. An absent label gets 1."""
+        seen = torch.tensor([float(counts[label]) for label in self.labels])
+        if self.problem == "multi_label":
+            weights = (rows - seen).clamp(min=1) / seen
+        else:
+            weights = seen.sum() / (seen.count_nonzero() * seen)
+        self.class_weights.copy_(weights.masked_fill(seen == 0, 1))
+
+    def _weights(self) -> Optional[Tensor]:
+        if self.is_balanced and not self.class_weights.any():
+            raise ConfigurationError(
+                "'class_weights' is \"balanced\", but no trainer has counted the labels. Give the "
+                "weights by label, or use the trainer 'finetune'."
+            )
+        return None if self.class_weights is None else self.class_weights.float()
+
+    def _probe_padding(self) -> bool:
+        """XLNet is read at the row's end, and FNet has no mask."""
+        ids = self.tokenizer(_SAMPLE, return_tensors="pt")["input_ids"]
+        ids = ids[:, -(self.position_limit or 2**20) + _PADDING_PROBED :].repeat(2, 1)
+        ids = ids.to(self.transformer.device)
+        padded = torch.nn.functional.pad(ids, (0, _PADDING_PROBED), value=-1)
+        with torch.no_grad(), torch.random.fork_rng([]):
+            self.eval()
+            alone, found = (self._run(one, one >= 0, None) for one in (ids, padded))
+        return agree(alone, found[:, : alone.size(1)] if found.dim() == 3 else found)
+
+    def _run(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
+        padding = text_config(self.transformer.config).pad_token_id
+        inputs = {"input_ids": ids.masked_fill(~mask, padding), "attention_mask": mask.long()}
+        if types is not None and self._takes_types:
+            inputs["token_type_ids"] = types
+        return self.transformer(**inputs, **self._options, return_dict=True).logits
+
+    def _logits(self, ids: Tensor, mask: Optional[Tensor], types: Optional[Tensor]) -> Tensor:
+        self._speed_up()
+        self.check_length(ids.size(1))
+        mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        if self._ignores_padding:
+            return self._run(ids, mask, types)
+        # Rows of one length go together, so that a row's result is the same in any batch.
+        lengths, parts = mask.sum(1), []
+        for length in lengths.unique().tolist():
+            own = lengths == length, slice(0, length)
+            logits = self._run(ids[own], mask[own], None if types is None else types[own])
+            room = (0, 0, 0, ids.size(1) - length) if logits.dim() == 3 else (0, 0)
+            parts.append(torch.nn.functional.pad(logits, room))
+        return torch.cat(parts)[lengths.sort(stable=True).indices.argsort()]
+
+    def is_expected(self, label: str, known: Iterable[str]) -> bool:
+        """Whether a label that training lacks is no sign of a mistake."""
+        return False
+
+    def _id_of(self, label: str, example: Example) -> int:
+        if label in self._ids:
+            return self._ids[label]
+        problem = f"{example.place}: the model has no label {label!r}."
+        if not (example.may_have_unseen_labels or self.is_expected(label, self.labels)):
+            raise ConfigurationError(
+                f"{problem}{suggestion(label, self.labels)} Correct it, or set the reader's "
+                "'allow_unseen_labels' to true, and it counts as wrong."
+            )
+        if label not in self._unseen:
+            self._unseen.add(label)
+            logger.warning(f"{problem} It counts as wrong, and adds nothing to the loss.")
+        return NO_TARGET
+
+    def targets_of(self, example: Example) -> list[int]:
+        """Refuses labels that the model cannot take, with their file and line."""
+        return [self._id_of(label, example) for label in example.labels or ()]
+
+    @staticmethod
+    def _are_labelled(examples: Optional[list[Example]]) -> bool:
+        return bool(examples) and all(example.labels is not None for example in examples or ())
+
+    @staticmethod
+    def _mean(loss: Tensor, weight: float) -> dict[str, Tensor]:
+        return {"loss": loss / (weight or 1), "num_tokens": torch.tensor(weight)}
+
+    @property
+    def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
+        return self._metrics.signs
+
+    @property
+    def default_validation_metric(self) -> str:  # type: ignore[override]
+        name = self._metrics.default
+        return f"{'+' if self.metric_signs[name] > 0 else '-'}{name}"
+
+    def get_metrics(self, reset: bool = False) -> Dict[str, float]:
+        return self._metrics.get_metric(reset)
+
+    def details(self) -> JsonDict:
+        """Scores by label, confusions and wrong rows, of the data before the latest reset."""
+        return self._metrics.details.content
