@@ -99,8 +99,9 @@ def check_parts(model: TransformerLanguageModel) -> None:
         sums = [t.sum() for t in leaves if torch.is_tensor(t) and t.requires_grad]
         if not sums:  # HRM runs its first cycles without autograd, and Reformer all its blocks
             return set()
-        found = torch.autograd.grad(sums, [*weights.values()], retain_graph=True, allow_unused=True)
-        return {name for name, gradient in zip(weights, found) if gradient is not None}
+        live = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        found = torch.autograd.grad(sums, [*live.values()], retain_graph=True, allow_unused=True)
+        return {name for name, gradient in zip(live, found) if gradient is not None}
 
     first, every = feeding(outputs[0]), feeding(outputs)
     late = set(anatomy.of_kind("final_norm", "pooler", "head"))
@@ -115,7 +116,8 @@ def check_parts(model: TransformerLanguageModel) -> None:
 
 def check_step(run: TrainModel) -> None:
     """The fast path on packed rows, against the plain one with each record alone."""
-    model, batch = run.model.eval(), next(iter(run.trainer.data_loader))
+    model, batch = run.model, next(iter(run.trainer.data_loader))
+    model.train(model.transformer.config.model_type == "reformer")  # its only way to a gradient
     if "position_ids" in batch and model.traits.isolates_records:
         real = batch["attention_mask"]
         starts = (batch["position_ids"][real] == 0).nonzero()[1:, 0]

@@ -1,19 +1,22 @@
 """Each config in training_config/, on the demo data, with tiny models in place of the hub's."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import transformers
 from allennlp.common import Params
 from allennlp.predictors import Predictor
 
-from allennlp_finetune.commands.plan import plan_from_file
+from allennlp_finetune.commands.recipe import whole_config
 from tests import runs, tiny
 
 pytestmark = pytest.mark.current
+ADAPTED = "runs/masked_lm/transformer"
 CONFIGS = sorted(path.name for path in (runs.ROOT / "training_config").glob("*.jsonnet"))
 
 
@@ -28,7 +31,9 @@ def demo_data(tmp_path_factory):
 def checkout(isolated, demo_data):
     Path("data").mkdir()
     for path in demo_data.iterdir():
-        Path("data", path.name).write_text("".join(path.read_text().splitlines(True)[:40]))
+        gap = "\n\n" if path.suffix == ".conll" else "\n"
+        items = path.read_text().split(gap)
+        Path("data", path.name).write_text(gap.join(items[:: len(items) // 40][:40]) + "\n")
     shutil.copytree(runs.ROOT / "training_config", "training_config")
     stand_ins = {
         "distilbert/distilgpt2": tiny.folder("gpt2", layers=6, n_positions=512),
@@ -36,6 +41,7 @@ def checkout(isolated, demo_data):
             "distilbert", max_position_embeddings=512
         ),
         "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.folder("llama", max_position_embeddings=256),
+        "sentence-transformers/all-MiniLM-L6-v2": tiny.folder("bert", max_position_embeddings=512),
         ": 768": ": 16",
     }
     for path in Path("training_config").iterdir():
@@ -45,31 +51,57 @@ def checkout(isolated, demo_data):
         path.write_text(text)
 
 
-def train(name):
+def train(name, **changes):
     config = Params.from_file(f"training_config/{name}.jsonnet").as_dict(quiet=True)
-    return runs.train(config, f"runs/{name}")
+    return runs.train(runs.changed(config, changes), f"runs/{name}")
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if "adapted" not in name])
-def test_builds(name):
-    plan = plan_from_file(f"training_config/{name}")
-    assert plan["steps"]["total"] > 0 and any(part["trained_weights"] for part in plan["parts"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_takes_steps_and_its_loss_falls(name):
+    if "adapted" in name:
+        shutil.copytree(tiny.folder("distilbert", max_position_embeddings=512), ADAPTED)
+    config = Params.from_file(f"training_config/{name}").as_dict(quiet=True)
+    # Scored on its own data, since a tiny random model has nothing to carry over to other rows.
+    changes = {"validation_data_path": config["train_data_path"], "trainer.validate_first": True}
+    changes.update({"dataset_reader.allow_overlap": True, "trainer.max_steps": 8})
+    if "distributed" in config:
+        runs.train_by_command(runs.changed(config, changes), "run")
+    else:
+        runs.train(runs.changed(config, changes))
+    found = runs.metrics("run")
+    assert found["validation_loss"] < found["initial_validation_loss"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_recipe_is_the_whole_config(name):
+    Path("alone.jsonnet").write_text(whole_config(Path("training_config", name)))
+    expected = Params.from_file(f"training_config/{name}").as_dict(quiet=True)
+    assert Params.from_file("alone.jsonnet").as_dict(quiet=True) == expected
+
+
+def test_a_built_package_has_the_recipes_and_needs_no_flag_for_them():
+    for name in ("setup.py", "README.md", "allennlp_compat.pth"):
+        shutil.copy(runs.ROOT / name, name)
+    shutil.copytree(runs.ROOT / "allennlp_finetune", "allennlp_finetune")
+    build = [sys.executable, "setup.py", "build_py", "--build-lib", "built"]
+    subprocess.run(build, check=True, capture_output=True)
+    Path("elsewhere").mkdir()
+    environment = {**os.environ, "PYTHONPATH": str(Path("built").resolve())}
+    printed = runs.command("recipe", "text_classifier", cwd="elsewhere", env=environment).stdout
+    assert printed == Path("training_config/text_classifier.jsonnet").read_text()
 
 
 def test_from_a_language_model_to_a_classifier_and_a_tagger():
-    adapted = train("masked_lm")
-    assert [name for name in CONFIGS if "adapted" in name] == [
-        "classifier_adapted.jsonnet",
-        "tagger_adapted.jsonnet",
-    ]
-    results = {}
-    for name in ("classifier_adapted", "tagger_adapted"):
-        train(name)
-        results[name] = runs.metrics(f"runs/{name}")
-    assert all(0 <= found["validation_accuracy"] <= 1 for found in results.values())
+    token = train("masked_lm").tokenizer.convert_tokens_to_ids("iterator")
+    names = dict.fromkeys(["dataset_reader.model_name", "model.model_name"], ADAPTED)
+    for name, task in (("text_classifier", "text"), ("entity_tagger", "token")):
+        labels = train(name, **names).labels
+        pipeline = transformers.pipeline(f"{task}-classification", f"runs/{name}/transformer")
+        assert token in pipeline.tokenizer.encode("the iterator")
+        assert tuple(pipeline.model.config.id2label.values()) == labels
+    train("classifier_adapted")
     predictor = Predictor.from_path("runs/classifier_adapted/model.tar.gz", import_plugins=False)
-    found = predictor.predict_json({"sentence": "the iterator"})
-    assert adapted.tokenizer.convert_tokens_to_ids("iterator") in found["token_ids"]
+    assert token in predictor.predict_json({"sentence": "the iterator"})["token_ids"]
 
 
 def test_the_plugins_file_replaces_the_flag_and_dry_run_reports_mistakes():

@@ -100,3 +100,14 @@ def test_a_later_format_is_refused_with_the_fix():
     manifest.write_text(json.dumps({"format": 2}))
     with pytest.raises(ConfigurationError, match="Upgrade allennlp_finetune"):
         load_archive("run")
+
+
+def test_the_archives_and_the_details_of_a_classifier_and_a_tagger():
+    folder = runs.ROOT / "tests/fixtures/tasks_1"
+    for name, expected in json.loads((folder / "predictions.json").read_text()).items():
+        predictor = Predictor.from_path(folder / f"{name}.tar.gz", import_plugins=False)
+        found = predictor.predict("the cat dog sat on the hill")
+        assert found.pop("probs", {}) == pytest.approx(expected.pop("probs", {}), abs=1e-5)
+        assert found == expected
+    (run,) = load_runs([folder / "run"])
+    assert set(run.details["labels"]) == {"other", "pet", "place"}

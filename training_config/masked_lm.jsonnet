@@ -1,5 +1,5 @@
 // Adapts an encoder to your text with masked language modelling.
-// classifier_adapted.jsonnet and tagger_adapted.jsonnet start from what this exports.
+// What it exports can be the model_name of text_classifier.jsonnet or entity_tagger.jsonnet.
 local transformer = {
   type: 'transformer_lm',
   model_name: 'distilbert/distilbert-base-uncased',

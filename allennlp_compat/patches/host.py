@@ -99,7 +99,7 @@ def _import_owner(command: str, commands: ModuleType) -> None:
 
 @patch(
     "allennlp.commands",
-    reason="--include-package is read too late for a package to add a subcommand",
+    reason="neither --include-package nor an installed package can add a subcommand",
 )
 def included_subcommands(module: ModuleType) -> None:
     @around(module, "parse_args")

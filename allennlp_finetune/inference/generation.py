@@ -7,7 +7,7 @@ import torch
 from allennlp.common.util import JsonDict
 from transformers import PreTrainedTokenizerBase
 
-from allennlp_finetune.inference.padding import ignores_padding, left_padded
+from allennlp_finetune.inference.padding import cache_options, ignores_padding, left_padded
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require
 
@@ -78,7 +78,7 @@ def generate(
             f"The prompt has {width} tokens, and the model takes {model.position_limit} with "
             "the reply. Shorten the prompt."
         )
-    device = model.transformer.device
+    device, cache = model.transformer.device, cache_options(model.transformer, model.sample, pad_id)
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices, enabled=options.seed is not None):
         if options.seed is not None:
@@ -89,6 +89,7 @@ def generate(
             pad_token_id=pad_id,
             eos_token_id=stop_ids[0] if len(stop_ids) == 1 else stop_ids or None,
             **options.for_transformers(),
+            **cache,
         )
     results = []
     for prompt, new in zip(prompts, sequences[:, width:].tolist()):

@@ -1,4 +1,4 @@
-"""Finds out whether prompts of different lengths can share a batch."""
+"""Finds out whether a model's cache works, and whether unlike prompts can share a batch."""
 
 import weakref
 
@@ -10,6 +10,7 @@ from allennlp_finetune.modeling.probes import agree
 # Settings that count or look at the padding, as if it were text.
 _COUNTS_PADDING = ("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
 _findings: "weakref.WeakKeyDictionary[PreTrainedModel, bool]" = weakref.WeakKeyDictionary()
+_caches: "weakref.WeakKeyDictionary[PreTrainedModel, bool]" = weakref.WeakKeyDictionary()
 
 
 def left_padded(
@@ -39,6 +40,17 @@ def _first_logits(
             eos_token_id=-1,
         )
     return torch.stack(steps)
+
+
+def cache_options(transformer: PreTrainedModel, sample: list[int], pad_id: int) -> dict[str, bool]:
+    """A hybrid with no attention layer fails on its own cache, and generates well without it."""
+    if transformer not in _caches:
+        try:
+            _first_logits(transformer, [sample[:2]], pad_id)
+            _caches[transformer] = True
+        except Exception:  # a real fault comes again without the cache
+            _caches[transformer] = False
+    return {} if _caches[transformer] else {"use_cache": False}
 
 
 def _depends_on_longest_row(transformer: PreTrainedModel) -> bool:

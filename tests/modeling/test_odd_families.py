@@ -106,3 +106,16 @@ def test_a_tokenizer_with_five_ordinary_tokens():
     keys = {"tokenizer_name": "dna", "from_scratch": True}
     model = TransformerLanguageModel(Vocabulary.empty(), tiny.folder("gpt2"), **keys)
     assert model(torch.tensor([[1, 2, 3]]))["loss"].isfinite() and model.traits.isolates_records
+
+
+def test_a_hybrid_whose_cache_fails_is_exported_and_generates():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes.update(num_hidden_layers=2, intermediate_size=32, mamba_n_heads=4, mamba_d_head=8)
+    config = transformers.BambaConfig(**sizes, mamba_d_state=8, mamba_chunk_size=8, vocab_size=384)
+    transformers.BambaForCausalLM(config).save_pretrained("hybrid")
+    tiny.causal_tokenizer().save_pretrained("hybrid")
+    names = dict.fromkeys(["model.model_name", "dataset_reader.model_name"], "hybrid")
+    trainer = {"trainer.max_steps": 1, "trainer.callbacks": [{"type": "export_transformer"}]}
+    runs.train(runs.lm_config({**names, **trainer}))
+    predictor = Predictor.from_path("run/model.tar.gz", import_plugins=False)
+    assert predictor.predict(prompt="the cat", max_new_tokens=2)["token_ids"]

@@ -82,3 +82,11 @@ def test_schedules_that_would_undo_the_rates_are_refused(scheduler, message):
     changes = {"trainer.learning_rate_scheduler": scheduler, "trainer.optimizer.layer_decay": 0.5}
     with pytest.raises(ConfigurationError, match=message):
         runs.build(runs.lm_config(changes))
+
+
+def test_a_ratio_of_the_run_warms_up_as_that_many_steps_do():
+    rates = []
+    for keys in ({"warmup_steps": 3}, {"warmup_ratio": 0.4}):
+        scheduler = {"trainer.learning_rate_scheduler": {"type": "cosine_annealing", **keys}}
+        rates.append(runs.watched(runs.lm_config(scheduler), *keys).rates)
+    assert rates[0] == rates[1] and rates[0][0] < rates[0][2]

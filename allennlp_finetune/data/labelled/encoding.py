@@ -78,19 +78,25 @@ class TextRows(RowEncoder):
             notes.count("labels", label)
         notes.count("labels_a_record", str(len(fields["labels"])))
 
+    def _shortened(self, text: str) -> str:
+        most = self.max_length * _CHARACTERS_A_TOKEN
+        while len(text) > most:
+            part = text[:most] if self._side == "right" else text[-most:]
+            if self._backend.encode(part).overflowing:
+                return part
+            most *= 4
+        return text
+
     def rows(self, fields: JsonDict, notes: Notes) -> list[LabelledRow]:
-        whole, most = fields["texts"], self.max_length * _CHARACTERS_A_TOKEN
-        texts = [text[:most] if self._side == "right" else text[-most:] for text in whole]
+        texts = list(map(self._shortened, fields["texts"]))
         encoding = self._backend.encode(*texts)
-        if texts != whole and not encoding.overflowing:
-            encoding = self._backend.encode(*whole)
         if encoding.overflowing:
             notes.warn(
                 f"a text is truncated to {self.max_length} tokens. To keep more, raise the "
                 "reader's 'max_length', as far as the model allows."
             )
         if not encoding.ids:
-            raise RecordError(f"the text {excerpt(whole[0])} has no token, so it has no label.")
+            raise RecordError(f"the text {excerpt(texts[0])} has no token, so it has no label.")
         types = encoding.type_ids if self._has_types else None
         return [LabelledRow(encoding.ids, types, texts, fields["labels"])]
 

@@ -1,0 +1,122 @@
+"""The classifier's reader."""
+
+import csv
+import io
+import json
+
+import pytest
+from allennlp.common.checks import ConfigurationError
+
+from tests import runs, tiny
+from tests.data.reading import write
+from tests.tasks import labelled
+
+ROWS = [("the cat, sat", "007"), ('a "dog"', "NA"), ("a\nbird", "1.0"), ("mat", "None")]
+ROWS += [("café", "null"), ("tree", "1e3"), ("red", "True")]
+EXPECTED = [([text], [label]) for text, label in ROWS]
+
+
+def read(path, **keys):
+    return labelled.examples("classifier", path, **keys)
+
+
+def table(**dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([("Text", "Label"), *ROWS])
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", table()),
+        ("a.csv", table(delimiter=";").encode("utf-8-sig")),
+        ("a.csv", "Exported today\n\n" + table(quoting=csv.QUOTE_ALL) + ",\n,\n"),
+        ("a.txt", table(delimiter="\t").encode("utf-16")),
+        ("a.tsv", table(delimiter="\t", lineterminator="\n")),
+        ("a.json", json.dumps([{"text": t, "label": f" {n} "} for t, n in ROWS], indent=1)),
+    ],
+    ids=range(6),
+)
+def test_labels_stay_as_written(name, content):
+    assert read(write(name, content)) == EXPECTED
+
+
+def test_json_numbers_and_flags_are_labels_as_written():
+    lines = [f'{{"text": "a", "label": {label}}}' for label in ("0", "1.0", "1.10", "false")]
+    labels = [labels for _, labels in read(runs.write_lines("a.jsonl", lines))]
+    assert labels == [["0"], ["1.0"], ["1.10"], ["false"]]
+
+
+@pytest.mark.parametrize("cell", ['["a", "b c"]', "['a', 'b c']", "['a' 'b c']", "a| b c |a"])
+def test_several_labels_in_a_cell(cell):
+    path = write("a.tsv", f"text\tlabel\nx\t{cell}\ny\t[]\nz\t\n")
+    assert [n for _, n in read(path, label_delimiter="|")] == [["a", "b c"], [], []]
+
+
+def test_a_data_set_that_numbers_its_classes_gives_their_names():
+    pyarrow = pytest.importorskip("pyarrow")
+    from pyarrow import parquet
+
+    classes = {"_type": "ClassLabel", "names": ["O", "B-PET"]}
+    features = {"label": classes, "tags": {"_type": "List", "feature": classes}}
+    columns = {"text": ["a"], "label": [1], "tokens": [["a", "cat"]], "tags": [[0, 1]]}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    parquet.write_table(pyarrow.table(columns, metadata=metadata), "a.parquet")
+    assert read("a.parquet") == [(["a"], ["B-PET"])]
+    assert labelled.examples("tagger", "a.parquet") == [(["a", "cat"], ["O", "B-PET"])]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.csv", "text,label\na,x\nb,\n", "a.csv, line 3: 'label' is missing"),
+        ("a.csv", "text,label\na,x\nb\n", "a.csv, line 3: this row has 1 cells"),
+        ("a.jsonl", '{"text": "a", "label": null}', "line 1: 'label' is missing"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is missing"),
+        ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "a"}', "line 2: expected 'text' and"),
+        ("a.csv", "text,labels\na,x\n", "Did you mean 'labels'.*'label_key'"),
+        ("a.txt", "good film\tpos\nbad film\tneg\n", "names its columns"),
+        ("a.jsonl", '{"text": "a", "label": [0, 1, 0]}', "a flag for each class"),
+        ("a.jsonl", '{"text": "a", "label": [0, 1]}\n' * 4, "a flag for each class"),
+        ("a.jsonl", '{"text": "a", "label": {"x": 1}}', "must be a string"),
+        ("a.csv", "text,label\na,['x' ... 'y']\n", "no whole list"),
+        ("a.csv", "text,label\n", "nothing to learn"),
+    ],
+)
+def test_a_fault_is_named(name, content, message):
+    with pytest.raises(ConfigurationError, match=message):
+        read(write(name, content))
+
+
+def test_the_summary_counts_labels_and_warns_of_what_is_lost_or_odd(caplog):
+    rows = ["cat,pos", "dog,pos", "bird,Pos", "mat,neg|pos", ",neg", "the cat sat on the mat,neg"]
+    path = write("a.csv", "text,label,hypothesis\n" + "".join(f"{row},h\n" for row in rows))
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        assert len(read(path, max_length=5, cache_directory="cache")) == 5
+        for expected in (
+            "5 records, 17 tokens; 4 labels: 'pos' 2, 'Pos' 1, 'neg|pos' 1, 'neg' 1",
+            "1 record was skipped as empty (a.csv, line 6)",
+            "a.csv, line 7: a text is truncated to 5 tokens",
+            "a.csv, line 4: 'Pos' and 'pos' are two labels",
+            "a.csv, line 5: 'neg|pos' is read as one label",
+            "'hypothesis' looks meant for training",
+        ):
+            assert expected in caplog.text
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("pair", [None, "a red bird " * 3])
+@pytest.mark.parametrize("text", ["the cat", "a [SEP] dog " * 9, "a" + " " * 9000 + "cat"], ids=len)
+def test_tokens_are_the_tokenizers_own(family, text, pair):
+    reader = labelled.reader("classifier", family, max_length=12, text_pair_key=pair and "more")
+    instance = reader.text_to_instance(text, pair)
+    expected = tiny.tokenizer(family)(text, pair, truncation=True, max_length=12)
+    assert {name: instance[name].tensor.tolist() for name in expected} == dict(expected)
+
+
+def test_a_split_has_each_record_on_one_side():
+    path = runs.write_records("a.jsonl", ({"text": f"a {n}", "label": n % 3} for n in range(50)))
+    train, validation = read(f"{path}#train"), read(f"{path}#validation")
+    assert sorted(train + validation) == sorted(read(path)) and len(validation) == 5
