@@ -51,6 +51,8 @@ FILES = {
     "numbered": ("a", columns("{n}\t{w}\t{t}\t-", "# text = a b\n"), {"tag_column": -2}),
     "comments": ("a", columns("{w}\t{t}", "# made by hand\n", "\n# id 7\tdomain=en\n"), {}),
     "excel": ("a.txt", columns("{w}\t{t}\t", "", "\t\t\n", excel).encode("utf-16"), {}),
+    "quoted": ("a.tsv", columns('"{w}"\t"{t}"', spell=lambda w: w.replace('"', '""')), {}),
+    "titled": ("a", columns("{w}\t{t}", "My data\n"), {"header_line": 2}),
     "windows": ("a", columns("{w}\t{t}").replace("\n", "\r\n").encode("utf-8-sig"), {}),
     "commas": (
         "a.csv",
@@ -84,6 +86,9 @@ def test_every_layout_gives_the_same_sentences(name):
         ("a###O cat###O\na###O dog###O b\n", {}, "line 2: 'b' lacks its word or its tag"),
         ("a O\r\r\nb O\r\r\nc O\r\r\nd B-X\r\r\n", {}, "each of its 4 sentences has one word"),
         ("O\tthe\nB-PET\tcat\nO\tsat\n", {}, "column 0 holds tags"),
+        ("7\ta\tO\n7\tb\tO\n8\tc\tO\n", {}, "column 0 holds numbers"),
+        ("a\tO\tok\nb\tB-X\tok\nc\tO\tok\n", {}, "column 1 marks spans"),
+        ("My data\n\na\tO\nb\tO\n", {}, "line 1: 'My data' has no tab"),
         ("a O\n", {"tag_column": 2}, "'tag_column' is 2, but the file has 2 columns"),
         ("a O\n", {"tag_column": 0}, "both come from column 0"),
         (
@@ -95,7 +100,7 @@ def test_every_layout_gives_the_same_sentences(name):
         ('{"tokens": ["a"], "ner_tags": ["O"]}', {}, "Did you mean 'ner_tags'"),
         (("x" * 999 + " O\n") * 1001, {}, "line 1: this sentence has more than 1,000,000"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_fault_is_named(content, keys, message):
     with pytest.raises(ConfigurationError, match=message):

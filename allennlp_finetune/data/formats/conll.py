@@ -30,7 +30,9 @@ _TAG_NAME = re.compile(r"(\w+[ _-])?(tags?|labels?)|ner?|[ux]?pos|entity|chunk|b
 # A hashtag is a word, and so is a lone "#" before its tags.
 _METADATA = re.compile(r"#\s*\w[\w. -]* =( |$)|# ?((begin|end) document|newdoc|newpar|id )")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
+_NUMBERING = re.compile(r"(?i)((sent(ence)?|doc)\W?\W?)?[\d._-]+|")
 _SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
+_WRAPPED = re.compile(r'"((?:[^"]|"")*)"')
 # How a spreadsheet saves a cell that holds a quote or a comma.
 _QUOTED = re.compile(r'"(?=.*(?:""|[,;]).*"$)((?:[^"]|"")*)"')
 
@@ -50,7 +52,8 @@ def _cells(line: str, options: WordOptions) -> list[str]:
     elif "\t" in line.rstrip() and options.delimiter != " ":
         cells = [cell.strip(" ") for cell in line.split("\t")]
         if options.quoting and '"' in line:
-            quoted = map(_QUOTED.fullmatch, cells)
+            is_all_quoted = all(map(_WRAPPED.fullmatch, filter(None, cells)))
+            quoted = map((_WRAPPED if is_all_quoted else _QUOTED).fullmatch, cells)
             cells = [m[1].replace('""', '"') if m else cell for m, cell in zip(quoted, cells)]
     else:
         cells = [cell for cell in line.rstrip().split(" ") if cell]
@@ -119,7 +122,13 @@ class _Columns:
                     f"of its {width} columns, counted from 0, the words are in {word % width} and "
                     f"the tags in {tag % width}; 'tag_column' chooses others."
                 )
-        return cls(options, width, word, tag, header, any("\t" in n for n in lines), is_conllu)
+        has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
+        if has_tabs and "\t" not in lines[0] and " " in lines[0].strip():
+            raise RecordError(
+                f"{excerpt(lines[0])} has no tab, as the lines below have. If it is a title, set "
+                "'header_line' to the first line of the columns."
+            )
+        return cls(options, width, word, tag, header, has_tabs, is_conllu)
 
     def is_comment(self, line: str) -> bool:
         is_prose = self.has_tabs and " " in line.strip() and "\t" not in line.strip()
@@ -141,19 +150,27 @@ class _Columns:
 
 
 def _check_sides(rows: list[list[str]], word: int, tag: int, options: WordOptions) -> None:
-    def holds_span_tags(column: int) -> bool:
-        return len(rows) > 2 and all(_SPAN_TAG.fullmatch(row[column]) for row in rows)
+    def holds(column: int, pattern: re.Pattern[str]) -> bool:
+        return len(rows) > 2 and all(pattern.fullmatch(row[column]) for row in rows)
 
     if word % len(rows[0]) == tag % len(rows[0]):
         raise RecordError(
             f"the words and the tags would both come from column {word}. Set 'word_column' and "
             "'tag_column', which count from 0."
         )
-    if options.word_column is None and holds_span_tags(word) and not holds_span_tags(tag):
+    is_swapped = holds(word, _SPAN_TAG) and not holds(tag, _SPAN_TAG)
+    if options.word_column is None and (is_swapped or (rows[0][2:] and holds(word, _NUMBERING))):
         raise RecordError(
-            f"column {word} holds tags, where the words should be. Set the reader's 'word_column' "
-            "and 'tag_column', which count from 0."
+            f"column {word} holds {'tags' if is_swapped else 'numbers'}, where the words should "
+            "be. Set the reader's 'word_column' and 'tag_column', which count from 0."
         )
+    for column in range(len(rows[0])) if options.tag_column is None and tag == -1 else ():
+        has_spans = holds(column, _SPAN_TAG) and any(row[column] != "O" for row in rows)
+        if has_spans and not any(_SPAN_TAG.fullmatch(row[tag]) for row in rows):
+            raise RecordError(
+                f"column {column} marks spans, and the last one, which is read, does not. Set the "
+                f"reader's 'tag_column' to {column}, or to -1 for the last."
+            )
 
 
 def _in_columns(

@@ -134,6 +134,8 @@ class WordRows(RowEncoder):
                 f"the word {excerpt(fields['tokens'][0])} has no tag. Put each word's tag after "
                 "it, with a tab or a space between, or set the reader's 'delimiter'."
             )
+        if "" in fields["tokens"]:
+            notes.warn("a word is empty, and is read as an unknown one. Fill it in, or remove it.")
         lines = fields.get("lines") or [notes.line] * len(fields["tags"])
         for tag, line in zip(fields["tags"], lines):
             notes.count("labels", tag, line=line)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -90,7 +91,8 @@ def _warn_of_odd_labels(files: list[Path], store: TokenStore) -> None:
     alike = defaultdict(list)
     for label in sorted(labels, key=lambda label: -labels[label].times):
         number = as_number(label)
-        alike[fold(label) if number is None else number].append(label)
+        spelling = fold(unicodedata.normalize("NFKC", label)).rstrip(".")
+        alike[spelling if number is None else number].append(label)
     for usual, rare, *_ in [group for group in alike.values() if group[1:]][:_FEW_RECORDS]:
         warn(
             rare, f"{excerpt(rare)} and {excerpt(usual)} are two labels. If not, spell them alike."
@@ -122,5 +124,7 @@ def report(data_path: DataPath, files: list[Path], store: TokenStore, max_length
         logger.info(f"{data_path}: {_label_counts(labels, len(labels))}.", extra=LOG_ONLY)
     for loss in losses:
         logger.warning(f"{data_path}: {loss}")
+    if store.summary["kept"] == 1 and len(store.ends) > _FEW_RECORDS:
+        logger.warning(f"{data_path}: it is read as one sentence. Put a blank line after each.")
     summary.report_notes(data_path, files, store)
     _warn_of_odd_labels(files, store)
