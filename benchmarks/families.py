@@ -118,6 +118,7 @@ def check_step(run: TrainModel) -> None:
     """The fast path on packed rows, against the plain one with each record alone."""
     model, batch = run.model, next(iter(run.trainer.data_loader))
     model.train(model.transformer.config.model_type == "reformer")  # its only way to a gradient
+    model.mask_seed = 0
     if "position_ids" in batch and model.traits.isolates_records:
         real = batch["attention_mask"]
         starts = (batch["position_ids"][real] == 0).nonzero()[1:, 0]
