@@ -72,6 +72,8 @@ class TransformerLanguageModel(TransformerModel):
         self.speedups = speedups
         #: Seeds the training masks. A trainer may set it for each step; else torch draws it.
         self.mask_seed: Optional[int] = None
+        #: A trainer that caches by row sets this, so that batches are not laid out again.
+        self.keeps_rows = False
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         keys = objective, config_overrides, from_scratch, loading.DTYPES[dtype]
@@ -120,7 +122,7 @@ class TransformerLanguageModel(TransformerModel):
         inputs, labels = self.prepare(
             TokenBatch(input_ids, real.bool(), targets.bool(), position_ids)
         )
-        if self.speedups:
+        if self.speedups and not self.keeps_rows:
             inputs, labels = self._repacked(inputs, labels)
         if self.speedups and self.traits.unfusable_because is None:
             sums = self._fused_sums(inputs, labels)

@@ -34,6 +34,8 @@ class Anatomy:
     blocks_above: Mapping[str, int] = field(default_factory=dict)
     #: Ties between parts, as (the part that uses a weight, the part that owns it).
     ties: tuple[tuple[str, str], ...] = ()
+    #: The path of each module that is a block, from the lowest, and the name of its part.
+    block_paths: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
@@ -50,7 +52,7 @@ class Anatomy:
         return sum(self.sizes[name] for name in parameters)
 
     def select(self, name: str, key: str) -> list[str]:
-        """The parameters of a part, a range such as `layer.4-7`, or a dotted module path."""
+        """The parameters of a part, a range such as `layer.4-7`, a module path, or `body`."""
         by_name = {part.name: part for part in self.parts}
         if name in by_name:
             return list(by_name[name].parameters)
@@ -62,6 +64,8 @@ class Anatomy:
         found = [owner for path, owner in paths.items() if f"{path}.".startswith(f"{name}.")]
         if found:
             return list(dict.fromkeys(found))
+        if name == "body" and self.has_transformer:
+            return self.of_kind("embeddings", "layer", "final_norm", "pooler")
         near = difflib.get_close_matches(name, by_name, n=1)
         raise PlanError(
             f"'{key}' names '{name}', which this model does not have."

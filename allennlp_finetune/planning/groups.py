@@ -24,6 +24,10 @@ class GroupOptions:
     layer_fix: int = 0
     layer_decay: float = 1.0
     no_decay: bool = False
+    layer_fix_ratio: float = 0.0
+
+    def fixed_blocks(self, depth: int) -> int:
+        return self.layer_fix or math.floor(round(self.layer_fix_ratio * depth, 6))
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,16 @@ def _check_options(anatomy: Anatomy, trainable: Sequence[str], options: GroupOpt
             f"'layer_fix' is {options.layer_fix}, but this model has {anatomy.depth} blocks with "
             f"weights of their own. Use a number from 0 to {anatomy.depth}. {found}"
         )
+    if not 0 <= options.layer_fix_ratio <= 1 or (options.layer_fix_ratio and not anatomy.depth):
+        raise PlanError(
+            f"'layer_fix_ratio' is {options.layer_fix_ratio}, but must be a share of the "
+            f"{anatomy.depth} blocks, from 0 to 1. {found}"
+        )
+    if options.layer_fix and options.layer_fix_ratio:
+        raise PlanError(
+            f"'layer_fix' is {options.layer_fix} and 'layer_fix_ratio' is "
+            f"{options.layer_fix_ratio}, and each says how many blocks stay frozen. Set one to 0."
+        )
     if not 0 < options.layer_decay <= 1:
         raise PlanError(
             f"'layer_decay' is {options.layer_decay}, but must be above 0 and at most 1, "
@@ -94,7 +108,7 @@ def _part_rates(anatomy: Anatomy, options: GroupOptions, base_rate: float) -> di
     }
     rates = {n: by_kind.get(p.kind, base_rate) for p in anatomy.parts for n in p.parameters}
     for name, above in anatomy.blocks_above.items():
-        is_fixed = anatomy.blocks_below[name] < options.layer_fix
+        is_fixed = anatomy.blocks_below[name] < options.fixed_blocks(anatomy.depth)
         rates[name] = 0.0 if is_fixed else encoder * options.layer_decay**above
     return rates
 

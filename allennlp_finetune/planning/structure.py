@@ -23,6 +23,8 @@ class _Place:
     name: str
     below: int = 0
     above: int = 0
+    #: For a weight of a block, that module's path.
+    block: str = ""
 
 
 @dataclass
@@ -177,10 +179,8 @@ def _place_body(model: nn.Module, body: list[tuple[str, nn.Module]]) -> dict[str
                     index = int(name[len(path) + 1 :].split(".")[0])
                 else:
                     continue
-                below = offset + index
-                return _Place(
-                    "layer", f"{stack.prefix}layer.{stack.first + index}", below, total - 1 - below
-                )
+                below, part = offset + index, f"{stack.prefix}layer.{stack.first + index}"
+                return _Place("layer", part, below, total - 1 - below, f"{path}.{index}")
             offset += stack.length
         return None
 
@@ -263,4 +263,5 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         blocks_below={name: place.below for name, place in blocks.items()},
         blocks_above={name: place.above for name, place in blocks.items()},
         ties=tuple(dict.fromkeys(use for use in uses if use[0] != use[1])),
+        block_paths={p.block: p.name for p in sorted(blocks.values(), key=lambda p: p.below)},
     )

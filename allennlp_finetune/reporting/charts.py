@@ -42,6 +42,10 @@ def color_of(index: int) -> str:
     return _COLORS[index % len(_COLORS)]
 
 
+def _color(runs: Sequence[Run], index: int) -> str:
+    return runs[index].color or color_of(index)
+
+
 @contextmanager
 def _axes(output: io.BytesIO, x_label: str, height: float = 2.9) -> Iterator[Any]:
     import matplotlib
@@ -59,10 +63,10 @@ def _axes(output: io.BytesIO, x_label: str, height: float = 2.9) -> Iterator[Any
 def _mark_stages(axes: Any, runs: Sequence[Run]) -> None:
     stages = [(index, line) for index, run in enumerate(runs) for line in run.of("stage")]
     for index, line in stages:
-        axes.axvline(line["step"] + 0.5, color=color_of(index), linewidth=0.8, linestyle=":")
+        axes.axvline(line["step"] + 0.5, color=_color(runs, index), linewidth=0.8, linestyle=":")
         if len(stages) <= _MOST_STAGE_LABELS:
             place = (line["step"] + 0.5, 1.01)
-            style = {"color": color_of(index), "fontsize": 8, "ha": "center", "va": "bottom"}
+            style = {"color": _color(runs, index), "fontsize": 8, "ha": "center", "va": "bottom"}
             axes.text(*place, line["stage"], transform=axes.get_xaxis_transform(), **style)
 
 
@@ -103,7 +107,7 @@ def _metric_chart(runs: Sequence[Run], metric: str) -> Optional[Chart]:
     output = io.BytesIO()
     with _axes(output, "step" if by_step else "epochs done") as axes:
         for index, run in enumerate(runs):
-            color = color_of(index)
+            color = _color(runs, index)
             if by_step and metric == "loss":
                 _plot_steps(axes, run, "loss", color)
             else:
@@ -127,7 +131,7 @@ def _throughput_chart(runs: Sequence[Run]) -> Optional[Chart]:
     output = io.BytesIO()
     with _axes(output, "step") as axes:
         for index, run in enumerate(runs):
-            _plot_steps(axes, run, "tokens_per_second", color_of(index))
+            _plot_steps(axes, run, "tokens_per_second", _color(runs, index))
         axes.set_ylim(bottom=0)
         _mark_stages(axes, runs)
     return Chart("Tokens a second", "Over all workers, without padding.", output.getvalue())
@@ -142,7 +146,7 @@ def _rate_chart(runs: Sequence[Run]) -> Optional[Chart]:
             lines = run.of("parts")
             for part in lines[0]["rates"] if lines else []:
                 rates = [line["rates"][part] or math.nan for line in lines]
-                axes.plot([line["step"] for line in lines], rates, color=color_of(index), lw=1)
+                axes.plot([line["step"] for line in lines], rates, color=_color(runs, index), lw=1)
         axes.yaxis.set_major_formatter("{x:.2g}")
         axes.set_ylim(bottom=0)
         _mark_stages(axes, runs)

@@ -1,11 +1,12 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
 import base64
-from typing import Sequence
+from typing import Optional, Sequence
 
 import jinja2
 
 from allennlp_finetune.reporting.charts import color_of, draw_charts
+from allennlp_finetune.reporting.comparing import Experiment, differing_settings, experiments_of
 from allennlp_finetune.reporting.runs import Run
 
 _JINJA = jinja2.Environment(
@@ -38,11 +39,15 @@ def _status(run: Run) -> str:
     return f"at step {run.of('step')[-1]['step']:,}" + (f" of {total:,}" if total else "")
 
 
-def _metric_rows(runs: Sequence[Run], keys: Sequence[str]) -> dict[str, list[str]]:
+def _cell(value: object, spread: Optional[float]) -> str:
+    return _number(value) + ("" if spread is None else f" ± {spread:,.2g}")
+
+
+def _metric_rows(columns: Sequence[Experiment], keys: Sequence[str]) -> dict[str, list[str]]:
     return {
-        key.replace("_", " "): [_number(run.metrics.get(key)) for run in runs]
+        key.replace("_", " "): [_cell(*column.summed_up(key)) for column in columns]
         for key in keys
-        if any(key in run.metrics for run in runs)
+        if any(key in run.metrics for column in columns for run in column.runs)
     }
 
 
@@ -54,13 +59,22 @@ def render_page(runs: Sequence[Run]) -> str:
     prefixes = ("initial_validation", "best_validation", "test")
     headlines = [f"{prefix}_{name}" for name in chosen for prefix in prefixes]
     headlines += ["best_epoch", "best_step"]
-    summary = {"status": [_status(run) for run in runs], **_metric_rows(runs, headlines)}
-    every_metric = _metric_rows(runs, sorted({key for run in runs for key in run.metrics}))
+    experiments, singles = experiments_of(runs), [Experiment([run]) for run in runs]
+    for index, experiment in enumerate(experiments):
+        for run in experiment.runs:
+            run.color = color_of(index)
+    statuses = [
+        _status(one.runs[0]) + (f", {len(one.runs)} seeds" if one.runs[1:] else "")
+        for one in experiments
+    ]
+    keys = sorted({key for run in runs for key in run.metrics})
     return _JINJA.get_template("page.html.jinja").render(
         runs=runs,
-        summary=summary,
-        every_metric=every_metric,
+        experiments=experiments,
+        singles=singles,
+        summary={"status": statuses, **_metric_rows(experiments, headlines)},
+        differences=differing_settings(experiments),
+        every_metric=_metric_rows(singles, keys),
         has_stages=any(run.of("stage") for run in runs),
         charts=draw_charts(runs),
-        color_of=color_of,
     )

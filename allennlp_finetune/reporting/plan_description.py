@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from typing import Optional
 
 import torch
 from allennlp.common.util import JsonDict
@@ -14,6 +15,7 @@ from allennlp_finetune.modeling.speedups.recomputing import watching_kept
 from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
+from allennlp_finetune.training.freezing.survey import CannotCache, survey
 from allennlp_finetune.training.length import counted_run_length
 from allennlp_finetune.training.optimizer import inner_optimizers
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
@@ -180,6 +182,31 @@ def _rows(trainer: GradientDescentTrainer, batch: TensorDict) -> list[list[JsonD
     return _instance_rows(trainer.data_loader)
 
 
+def _cache(trainer: GradientDescentTrainer, worker_count: int) -> Optional[JsonDict]:
+    """For one worker. None where the config asks for no cache."""
+    cache = getattr(trainer, "_frozen_cache", None)
+    if cache is None or not cache.is_wanted:
+        return None
+    try:
+        found = survey(trainer, cache.limit / worker_count)
+    except CannotCache as reason:
+        return {"unused_because": str(reason)}
+    top, length = max(found.steps_at), counted_run_length(trainer)
+    # In passes of one block over the training data, less those that fill the cache.
+    epochs = {b: steps / (length.steps_per_epoch or steps) for b, steps in found.steps_at.items()}
+    saved = sum(boundary * count for boundary, count in epochs.items()) - top
+    whole = (
+        found.anatomy.depth * (length.steps or 1) / (length.steps_per_epoch or length.steps or 1)
+    )
+    return {
+        "rows": len(found.rows),
+        "has_all_rows": found.has_all_rows,
+        "bytes": sum(map(found.size_at, found.kept_together(top, cache.limit / worker_count))),
+        "stages": [{"blocks": b, "steps": steps} for b, steps in found.steps_at.items()],
+        "forward_share_saved": saved / whole,
+    }
+
+
 def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDict:
     """This uses the trainer up: it runs a forward pass, and must not train afterwards."""
     model = trainer.model
@@ -196,6 +223,7 @@ def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDic
             "batches_per_step": trainer._num_gradient_accumulation_steps,
             "workers": worker_count,
         },
+        "cache_frozen": _cache(trainer, worker_count),
         "rows": _rows(trainer, batches[0]),
         "memory_bytes": _memory(trainer, parts, max(batches, key=_size)),
     }

@@ -58,6 +58,19 @@ def _row(stretches: list[JsonDict]) -> str:
     return textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ")
 
 
+def _cache(cache: Optional[JsonDict]) -> list[str]:
+    if cache is None:
+        return []
+    if "unused_because" in cache:
+        return [f"Frozen cache: not used, because {cache['unused_because']}"]
+    stages = ", then ".join(f"{s['blocks']} for {s['steps']:,} steps" for s in cache["stages"])
+    rows = f"{cache['rows']:,} rows" + (", which are all that fit" * (not cache["has_all_rows"]))
+    return [
+        f"Frozen cache: {_bytes(cache['bytes'])} of disk a worker, for {rows} (blocks: {stages})",
+        f"  On those rows it saves {cache['forward_share_saved']:.0%} of the forward passes",
+    ]
+
+
 def format_plan(plan: JsonDict) -> str:
     steps, memory = plan["steps"], dict(plan["memory_bytes"])
     labels = {
@@ -76,6 +89,7 @@ def format_plan(plan: JsonDict) -> str:
             "",
             f"Steps: {steps['total']:,} ({details})",
             f"Memory: about {_bytes(total)} a worker, beside the libraries ({shares})",
+            *_cache(plan.get("cache_frozen")),
             "",
             f"Some rows of the data, with {_OPEN}targets{_CLOSE} marked:",
             *map(_row, plan["rows"]),

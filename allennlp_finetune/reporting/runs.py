@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Optional, Sequence
 
 from allennlp_finetune.planning.record import (
     DETAILS_FILE,
@@ -28,6 +28,8 @@ class Run:
     lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     #: Scores by label, confusions and wrong rows, for a classifier or a tagger.
     details: dict[str, Any] = field(default_factory=dict)
+    #: On a page. The seeds of one experiment share theirs.
+    color: Optional[str] = None
 
     def of(self, kind: str) -> list[dict[str, Any]]:
         return self.lines.get(kind, [])

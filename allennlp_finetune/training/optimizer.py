@@ -85,9 +85,10 @@ class TransformerOptimizer(CheckedKeys, Optimizer):
         layer_decay: float = 1.0,
         no_decay: bool = False,
         parameter_groups: Any = None,
+        layer_fix_ratio: float = 0.0,
     ) -> torch.optim.Optimizer:
         options = GroupOptions(
-            embeddings_lr, encoder_lr, pooler_lr, layer_fix, layer_decay, no_decay
+            embeddings_lr, encoder_lr, pooler_lr, layer_fix, layer_decay, no_decay, layer_fix_ratio
         )
         base_params = copy.deepcopy(base._params)
         if isinstance(base_params, str):

@@ -27,7 +27,7 @@ from allennlp_finetune.training.drift import Drift
 from allennlp_finetune.training.length import run_length
 from allennlp_finetune.training.loop.progress import Progress
 from allennlp_finetune.training.loop.weighting import input_tokens
-from allennlp_finetune.training.unfreeze import current_stage
+from allennlp_finetune.training.unfreeze import current_stage, warmup_factors
 
 # About this many lines of each kind, however long the run.
 _STEP_LINES = 2000
@@ -77,8 +77,9 @@ class RunRecorder(CheckedKeys, AttachedCallback):
 
     def _write_parts(self) -> None:
         parameters = dict(self.trainer.model.named_parameters())
+        factors = warmup_factors(self.trainer)
         rate_of = {
-            weight: float(group.get("lr") or 0)
+            weight: float(group.get("lr") or 0) * factors.get(weight, 1)
             for group in self.trainer.optimizer.param_groups
             for weight in group["params"]
             # A part that has only just been thawed did not train in this step.

@@ -8,8 +8,19 @@ import logging
 import os
 import random
 import time
-from contextlib import nullcontext, suppress
-from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sized, Tuple, cast
+from contextlib import ExitStack, nullcontext, suppress
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    Optional,
+    Sized,
+    Tuple,
+    Union,
+    cast,
+)
 
 import torch
 from allennlp.common import util as common_util
@@ -24,6 +35,8 @@ from allennlp_finetune.registration import CheckedKeys, register, require, requi
 from allennlp_finetune.training import narration, run_folder
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.checks import check_finetune_setup
+from allennlp_finetune.training.freezing.cache import CACHE_LIMIT_GB, FrozenCache
+from allennlp_finetune.training.freezing.modes import FrozenInEvalMode
 from allennlp_finetune.training.length import RunLength, count_steps
 from allennlp_finetune.training.loaders import pin_data
 from allennlp_finetune.training.loop import schedules, step, validation
@@ -93,6 +106,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         speedups: bool = True,
         console: str = "brief",
         initial_weights: Optional[str] = None,
+        frozen_in_eval_mode: bool = False,
+        cache_frozen: Any = False,
+        cache_frozen_limit_gb: float = CACHE_LIMIT_GB,
         # That check refuses sound pretrained models, such as ALBERT and BLOOM.
         run_confidence_checks: bool = False,
         **kwargs: Any,
@@ -112,6 +128,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
             validate_first=validate_first,
             precision=precision,
             speedups=speedups,
+            frozen_in_eval_mode=frozen_in_eval_mode,
+            cache_frozen=cache_frozen,
+            cache_frozen_limit_gb=cache_frozen_limit_gb,
             run_confidence_checks=run_confidence_checks,
             **kwargs,
         )
@@ -128,6 +147,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         max_steps: Optional[int] = None,
         validate_every_steps: Optional[int] = None,
         length: Optional[RunLength] = None,
+        frozen_in_eval_mode: bool = False,
+        cache_frozen: Union[bool, str] = False,
+        cache_frozen_limit_gb: float = CACHE_LIMIT_GB,
         **kwargs: Any,
     ) -> None:
         """`length` is for `from_partial_objects`, which has sized the scheduler by it."""
@@ -163,6 +185,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self._checkpoints = Checkpoints(self)
         self._stops = Stops(self._checkpoints.save_on_stop)
         self._is_cut_short = False
+        self._frozen_cache = FrozenCache(self, cache_frozen, cache_frozen_limit_gb)
+        self._sets_frozen_modes = frozen_in_eval_mode or bool(cache_frozen)
         assemble(self)
         schedules.fit_to_max_steps(self._learning_rate_scheduler, self._run_length, None)
         self._training_state = TrainingState(self)
@@ -178,7 +202,12 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
 
     def _try_train(self) -> Tuple[Dict[str, Any], int]:
         self._started_at, self._is_cut_short = time.time(), False
-        with nullcontext() if self._checkpointer is None else self._stops.deferring_signals():
+        with ExitStack() as stack:
+            if self._sets_frozen_modes:
+                stack.callback(FrozenInEvalMode(self.model).remove)
+            stack.enter_context(self._frozen_cache.opened())
+            if self._checkpointer is not None:
+                stack.enter_context(self._stops.deferring_signals())
             self._training_state.catch_up()
             self._checkpoints.save_best_weights()
             with self._progress_bar.shown():
@@ -196,6 +225,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         memory = narration.peak_memory()
         self._progress_bar.start_epoch()
         self._pytorch_model.train()
+        self._frozen_cache.follow_weights()  # a callback may have changed a frozen one
         self._validate_if_due()  # a recovered run may have died in this validation
         done = self._batches_in_epoch_completed
         for batches in itertools.islice(self._epoch_steps(epoch), done, None):

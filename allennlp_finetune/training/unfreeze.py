@@ -6,12 +6,15 @@ from typing import Any, Dict, Mapping, Optional
 from allennlp.common.checks import ConfigurationError
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
+from torch import Tensor
 
 from allennlp_finetune.planning.stages import plan_stages
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.length import run_length
+from allennlp_finetune.training.freezing.modes import FrozenInEvalMode
+from allennlp_finetune.training.freezing.ramp import RateRamp
+from allennlp_finetune.training.length import RunLength, run_length
 from allennlp_finetune.training.optimizer import plan_errors_as_configuration_errors
 from allennlp_finetune.training.parallel import follow_trainable_set
 
@@ -34,8 +37,11 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         steps_per_stage: Optional[int] = None,
         on_plateau: Optional[int] = None,
         head: Any = None,
+        warmup_steps: int = 0,
+        frozen_in_eval_mode: bool = False,
     ) -> None:
         super().__init__(serialization_dir)
+        require(warmup_steps >= 0, "warmup_steps", warmup_steps, "at least 0")
         paces = {
             "epochs_per_stage": epochs_per_stage,
             "steps_per_stage": steps_per_stage,
@@ -60,6 +66,11 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         #: Epochs, steps, or validations without improvement that the stage has lasted.
         self._stage_age = 0
         self._validations_seen = 0
+        self._warmup_steps, self._sets_modes = warmup_steps, frozen_in_eval_mode
+        #: For each stage that is warming up, the steps that its parts have trained.
+        self._warming: dict[int, int] = {}
+        self._ramp: Optional[RateRamp] = None
+        self._modes: Optional[FrozenInEvalMode] = None
 
     def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
@@ -68,6 +79,8 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
                 "gradual_unfreeze: 'on_plateau' watches the validation metric. "
                 "Set 'validation_data_path', or use 'epochs_per_stage'."
             )
+        if self._warmup_steps:
+            self._ramp = RateRamp(trainer.optimizer)
         held = {p for group in trainer.optimizer.param_groups for p in group["params"]}
         self._parameters = {
             name: parameter
@@ -115,6 +128,23 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         unit = "step" if stage and self._pace == "steps_per_stage" else "epoch"
         return {unit: stage * self._stage_length}
 
+    def shortest_stages(self, length: RunLength) -> list[tuple[list[str], int]]:
+        """What trains in each stage, and for how many steps, if every plateau comes at once."""
+        left = length.steps or 0
+        epoch = length.steps_per_epoch or left
+        unit = {"steps_per_stage": 1, "on_plateau": length.validate_every_steps}.get(self._pace)
+        stages = []
+        for stage in range(self.plan.last_stage + 1):
+            # The first validation is always the best so far.
+            units = self._stage_length + (self._pace == "on_plateau" and not stage)
+            is_last = stage == self.plan.last_stage or self._is_past_the_end(stage + 1)
+            steps = left if is_last else min(left, units * (unit or epoch))
+            stages.append((self.plan.trainable(stage), steps))
+            left -= steps
+            if is_last:
+                break
+        return stages
+
     def on_start(
         self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
     ) -> None:
@@ -122,6 +152,13 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         self._length = run_length(trainer)
         self._advance()  # a run that was made longer may have a stage that is overdue
         self._open_stage()
+        if self._sets_modes and self._modes is None:
+            self._modes = FrozenInEvalMode(trainer.model)
+
+    def on_end(self, trainer: GradientDescentTrainer, *args: object, **kwargs: object) -> None:
+        if self._modes is not None:
+            self._modes.remove()
+            self._modes = None
 
     def on_batch(
         self,
@@ -130,6 +167,11 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         is_training: bool = True,
         **kwargs: object,
     ) -> None:
+        if is_training and self._warming:
+            self._warming = {
+                s: n + 1 for s, n in self._warming.items() if n + 1 < self._warmup_steps
+            }
+            self._set_ramp()
         if is_training and self._pace == "steps_per_stage":
             self._set_stage_age(self._stage_age + 1)
 
@@ -155,7 +197,17 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
         if not (has_next and self._stage_age >= self._stage_length):
             return False
         self.stage, self._stage_age = self.stage + 1, 0
+        if self._warmup_steps:
+            self._warming[self.stage] = 0
         return bool(self.plan.joining(self.stage))
+
+    def _set_ramp(self) -> None:
+        if self._ramp is not None:
+            self._ramp.factors = {
+                self._parameters[name]: (steps + 1) / self._warmup_steps
+                for stage, steps in self._warming.items()
+                for name in self.plan.joining(stage)
+            }
 
     def _set_stage_age(self, age: int) -> None:
         self._stage_age = age
@@ -169,6 +221,7 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
             if name not in trainable:
                 parameter.grad = None  # a zero gradient would still let AdamW move the weight
         follow_trainable_set(self.trainer)
+        self._set_ramp()
         logger.info(
             f"Stage {self.stage} of {self.plan.last_stage}: "
             f"{self._anatomy.count(trainable):,} trainable weights in "
@@ -177,16 +230,24 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
 
     def state_dict(self) -> Dict[str, Any]:
         return {
-            "format": 1,
+            "format": 2,
             "stage": self.stage,
             "stage_age": self._stage_age,
             "validations_seen": self._validations_seen,
+            "warming": dict(self._warming),
         }
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         self.stage = state_dict["stage"]
         self._stage_age = state_dict["stage_age"]
         self._validations_seen = state_dict["validations_seen"]
+        self._warming = dict(state_dict.get("warming", {}))  # format 1 has no warm-up
+
+
+def warmup_factors(trainer: GradientDescentTrainer) -> Mapping[Tensor, float]:
+    """What the latest step multiplied the rates of joining weights by."""
+    ramps = (c._ramp for c in trainer._callbacks if isinstance(c, GradualUnfreeze))
+    return next((ramp.applied for ramp in ramps if ramp is not None), {})
 
 
 def current_stage(trainer: GradientDescentTrainer) -> Optional[int]:

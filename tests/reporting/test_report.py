@@ -1,11 +1,13 @@
 import base64
 import json
+import statistics
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from allennlp_finetune.reporting.comparing import differing_settings, experiments_of
 from allennlp_finetune.reporting.page import render_page
 from allennlp_finetune.reporting.runs import RunError, load_runs
 from tests import runs, tiny
@@ -98,3 +100,32 @@ def test_a_run_in_progress_and_one_with_no_record():
 def test_a_folder_that_is_no_run():
     with pytest.raises(RunError, match="has no config.json"):
         load_runs([Path()])
+
+
+def test_seeds_are_folded_and_differing_settings_are_shown():
+    def write(name, seed, rate, accuracy):
+        Path(name).mkdir()
+        config = {"random_seed": seed, "trainer": {"callbacks": [{"type": "<b>", "lr": rate}]}}
+        Path(name, "config.json").write_text(json.dumps(config))
+        if accuracy is not None:
+            found = {"validation_accuracy": accuracy, "test_accuracy": accuracy}
+            Path(name, "metrics.json").write_text(json.dumps(found))
+        return Path(name)
+
+    folders = [
+        write("a1", 1, 1, 0.5),
+        write("b1", 1, 2, 0.125),
+        write("a2", 2, 1.0, 0.6),
+        write("a3", 3, 1, 1.0),
+        write("repeat", 3, 1, 1.0),
+        write("unfinished", 4, 1, None),
+    ]
+    experiments = experiments_of(load_runs(folders))
+    assert [one.name for one in experiments] == ["a1, a2, a3", "b1", "repeat", "unfinished"]
+    assert differing_settings(experiments) == {
+        "random_seed": ["1, 2, 3", "1", "3", "4"],
+        "trainer.callbacks.0.lr": ["1", "2", "1", "1"],
+    }
+    page = Page(render_page(load_runs(folders)))
+    assert f"0.7 ± {statistics.stdev([0.5, 0.6, 1.0]):.2g}" in page.text
+    assert "finished, 3 seeds" in page.text and "trainer.callbacks.0.lr" in page.text

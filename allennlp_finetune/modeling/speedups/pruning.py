@@ -1,16 +1,22 @@
 """Past the last attention, positions do not mix, so only those with a target need computing."""
 
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 _MOST_POSITIONS_KEPT = 0.75
 
 
-def find_prunable(transformer: Any, inputs: dict[str, Any]) -> list[str]:
-    """The linear layers whose output reaches a position's logits from that position alone."""
+def positions_needed(
+    transformer: PreTrainedModel, inputs: Mapping[str, Tensor], logits_at: Optional[int]
+) -> dict[str, list[int]]:
+    """For each linear layer, the positions whose output reaches the logits of one row.
+
+    `logits_at` is a position, where each has logits of its own.
+    """
     outputs: dict[str, list[Tensor]] = {}
 
     def make_leaf(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -24,8 +30,8 @@ def find_prunable(transformer: Any, inputs: dict[str, Any]) -> list[str]:
                 seen = outputs.setdefault(name, [])
                 hook = module.register_forward_hook(lambda *call, seen=seen: seen.append(call[2]))
                 stack.enter_context(hook)
-        watched = inputs["input_ids"].size(1) // 2
-        objective = transformer(**inputs).logits[:, watched].float().square().sum()
+        logits = transformer(**inputs).logits
+        objective = (logits if logits_at is None else logits[:, logits_at]).float().square().sum()
         once = {
             name: seen[0]
             for name, seen in outputs.items()
@@ -34,13 +40,20 @@ def find_prunable(transformer: Any, inputs: dict[str, Any]) -> list[str]:
             and seen[0].shape[:-1] == inputs["input_ids"].shape
         }
         if not once:
-            return []
+            return {}
         gradients = torch.autograd.grad(objective, list(once.values()), allow_unused=True)
-    return [
-        name
+    return {
+        name: gradient[0].ne(0).any(1).nonzero()[:, 0].tolist()
         for name, gradient in zip(once, gradients)
-        if gradient is not None and gradient[0].ne(0).any(1).nonzero().tolist() == [[watched]]
-    ]
+        if gradient is not None
+    }
+
+
+def find_prunable(transformer: PreTrainedModel, inputs: Mapping[str, Tensor]) -> list[str]:
+    """The linear layers whose output reaches a position's logits from that position alone."""
+    watched = inputs["input_ids"].size(1) // 2
+    needed = positions_needed(transformer, inputs, watched)
+    return [name for name, positions in needed.items() if positions == [watched]]
 
 
 @contextmanager

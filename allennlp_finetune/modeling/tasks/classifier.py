@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, Optional
 
+import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from allennlp.data import Vocabulary
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from allennlp_finetune.modeling.heads import CLASSIFIER
 from allennlp_finetune.modeling.relabelling import PROBLEMS, Labels
+from allennlp_finetune.modeling.speedups.pruning import positions_needed
 from allennlp_finetune.modeling.tasks import losses
 from allennlp_finetune.modeling.tasks.example import (
     MULTI_LABELS,
@@ -18,7 +20,8 @@ from allennlp_finetune.modeling.tasks.example import (
     as_number,
 )
 from allennlp_finetune.modeling.tasks.metrics import LabelMetrics, NumberMetrics
-from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in
+from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in, real_tokens
+from allennlp_finetune.pretrained import text_config
 from allennlp_finetune.registration import register, require_choice
 
 
@@ -28,6 +31,7 @@ class TransformerClassifier(TaskModel):
 
     default_predictor = "transformer_classifier"
     head = CLASSIFIER
+    _reads_end = False
 
     def __init__(
         self, vocab: Vocabulary, model_name: str, problem: Optional[str] = None, **kwargs: Any
@@ -69,6 +73,22 @@ class TransformerClassifier(TaskModel):
             )
         return []
 
+    def _find_prunable(self, inputs: dict[str, Tensor]) -> list[str]:
+        ends = ([0], [inputs["input_ids"].size(1) - 1])
+        needed = positions_needed(self.transformer, inputs, None)
+        self._reads_end = ends[1] in needed.values()
+        return [name for name, positions in needed.items() if positions in ends]
+
+    def _ends(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """A decoder is read at its last token, or before it if that is also its padding token."""
+        places = torch.arange(ids.size(1), device=ids.device)
+        is_read = (places == 0).expand_as(ids)
+        if self._reads_end:
+            is_text = mask & (ids != text_config(self.transformer.config).pad_token_id)
+            for one in (mask, is_text):
+                is_read = is_read | (places == (places * one).amax(1, keepdim=True))
+        return is_read
+
     def forward(
         self,
         input_ids: Tensor,
@@ -77,7 +97,8 @@ class TransformerClassifier(TaskModel):
         examples: Optional[list[Example]] = None,
     ) -> Dict[str, Tensor]:
         """`logits`. With labels also the mean `loss`, and its weight as `num_tokens`."""
-        logits = self._logits(input_ids, attention_mask, token_type_ids)
+        mask = real_tokens(input_ids, attention_mask)
+        logits = self._logits(input_ids, mask, token_type_ids, self._ends(input_ids, mask))
         if examples is None or not self._are_labelled(examples):
             return {"logits": logits}
         targets, keys = (

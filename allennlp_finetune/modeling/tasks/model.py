@@ -20,6 +20,7 @@ from allennlp_finetune.modeling.heads import Head
 from allennlp_finetune.modeling.objectives import NO_TARGET
 from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.modeling.relabelling import Labels
+from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.tasks.example import LABELS, Example
 from allennlp_finetune.modeling.tasks.metrics import TaskMetrics
 from allennlp_finetune.pretrained import TokenizerSource, text_config
@@ -35,6 +36,10 @@ def labels_in(vocab: Vocabulary, namespace: str = LABELS) -> tuple[str, ...]:
     """Sorted, so that the head does not depend on the order of the data."""
     is_there = namespace in vocab.get_namespaces()
     return tuple(sorted(vocab.get_token_to_index_vocabulary(namespace))) if is_there else ()
+
+
+def real_tokens(ids: Tensor, attention_mask: Optional[Tensor]) -> Tensor:
+    return (torch.ones_like(ids) if attention_mask is None else attention_mask).bool()
 
 
 class TaskModel(TransformerModel):
@@ -79,10 +84,12 @@ class TaskModel(TransformerModel):
         self.register_buffer("class_weights", self._given_weights(class_weights))
         accepted = inspect.signature(self.transformer.forward).parameters
         self._takes_types = "token_type_ids" in accepted
-        self._options = {"use_cache": False} if "use_cache" in accepted else {}
-        self._ignores_padding = True
+        self._options: JsonDict = {"use_cache": False} if "use_cache" in accepted else {}
+        self._options["return_dict"] = True
         with self._refusing_what_fails():
             self._ignores_padding = self._probe_padding()
+            #: Layers that are needed only where the head reads.
+            self._prunable = self._probe_pruning() if self._ignores_padding and speedups else []
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
@@ -138,30 +145,50 @@ class TaskModel(TransformerModel):
             )
         return None if self.class_weights is None else self.class_weights.float()
 
+    def _sample(self) -> Tensor:
+        ids = self.tokenizer(_SAMPLE, return_tensors="pt")["input_ids"]
+        ids = ids[:, -(self.position_limit or 2**20) + _PADDING_PROBED :]
+        return ids.to(self.transformer.device)
+
     def _probe_padding(self) -> bool:
         """XLNet is read at the row's end, and FNet has no mask."""
-        ids = self.tokenizer(_SAMPLE, return_tensors="pt")["input_ids"]
-        ids = ids[:, -(self.position_limit or 2**20) + _PADDING_PROBED :].repeat(2, 1)
-        ids = ids.to(self.transformer.device)
+        ids = self._sample().repeat(2, 1)
         padded = torch.nn.functional.pad(ids, (0, _PADDING_PROBED), value=-1)
         with torch.no_grad(), torch.random.fork_rng([]):
             self.eval()
             alone, found = (self._run(one, one >= 0, None) for one in (ids, padded))
         return agree(alone, found[:, : alone.size(1)] if found.dim() == 3 else found)
 
-    def _run(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
+    def _inputs(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> dict[str, Tensor]:
         padding = text_config(self.transformer.config).pad_token_id
         inputs = {"input_ids": ids.masked_fill(~mask, padding), "attention_mask": mask.long()}
         if types is not None and self._takes_types:
             inputs["token_type_ids"] = types
-        return self.transformer(**inputs, **self._options, return_dict=True).logits
+        return {**inputs, **self._options}
 
-    def _logits(self, ids: Tensor, mask: Optional[Tensor], types: Optional[Tensor]) -> Tensor:
+    def _run(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
+        return self.transformer(**self._inputs(ids, mask, types)).logits
+
+    def _find_prunable(self, inputs: dict[str, Tensor]) -> list[str]:
+        raise NotImplementedError
+
+    def _probe_pruning(self) -> list[str]:
+        ids = self._sample()
+        with torch.random.fork_rng([]):
+            return self._find_prunable(self._inputs(ids, ids >= 0, None))
+
+    def _logits(
+        self, ids: Tensor, mask: Tensor, types: Optional[Tensor], is_read: Tensor
+    ) -> Tensor:
+        """`is_read` marks the positions that the head may read."""
         self._speed_up()
         self.check_length(ids.size(1))
-        mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         if self._ignores_padding:
-            return self._run(ids, mask, types)
+            # A block that is recomputed during the backward pass would miss the hooks.
+            is_recomputed = self.training and loading.is_checkpointing(self.transformer)
+            layers = self._prunable if self.speedups and not is_recomputed else []
+            with only_at(self.transformer, layers, is_read):
+                return self._run(ids, mask, types)
         # Rows of one length go together, so that a row's result is the same in any batch.
         lengths, parts = mask.sum(1), []
         for length in lengths.unique().tolist():

@@ -3,6 +3,7 @@
 import logging
 from typing import Any, Dict, Iterable, Optional
 
+import torch
 from allennlp.common.util import JsonDict
 from allennlp.data import Vocabulary
 from allennlp.models import Model
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from allennlp_finetune.modeling.heads import TAGGER
 from allennlp_finetune.modeling.relabelling import Labels
+from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.tasks import losses
 from allennlp_finetune.modeling.tasks.example import NO_WORD, Example
 from allennlp_finetune.modeling.tasks.metrics import TagMetrics
-from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in
+from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in, real_tokens
 from allennlp_finetune.modeling.tasks.spans import Scheme
 from allennlp_finetune.registration import register
 
@@ -46,6 +48,9 @@ class TransformerTagger(TaskModel):
         parsed = self.scheme.parse(label)
         return parsed is not None and parsed[1] in types and label[0] in {tag[0] for tag in known}
 
+    def _find_prunable(self, inputs: dict[str, Tensor]) -> list[str]:
+        return find_prunable(self.transformer, inputs)
+
     def forward(
         self,
         input_ids: Tensor,
@@ -55,7 +60,9 @@ class TransformerTagger(TaskModel):
         examples: Optional[list[Example]] = None,
     ) -> Dict[str, Tensor]:
         """Each word's `logits`. With tags also the mean `loss`, and its weight as `num_tokens`."""
-        logits = self._logits(input_ids, attention_mask, token_type_ids)
+        mask = real_tokens(input_ids, attention_mask)
+        is_read = torch.zeros_like(mask).scatter_(1, word_positions.clamp(min=0), True)
+        logits = self._logits(input_ids, mask, token_type_ids, is_read)
         places = word_positions.clamp(min=0)[..., None].expand(-1, -1, logits.size(-1))
         logits, is_word = logits.gather(1, places), word_positions != NO_WORD
         outputs = {"logits": logits.detach(), "word_mask": is_word}

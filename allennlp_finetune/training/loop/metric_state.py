@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Iterator, Sized
 
 import numpy as np
 import torch
@@ -114,3 +114,23 @@ def metrics_set_aside(model: Model, device: torch.device) -> Iterator[None]:
     for (module, name), before in cleared.items():
         vars(module)[name] = before
     restore_metrics(model, running, device)
+
+
+@contextmanager
+def metrics_kept(model: Model) -> Iterator[None]:
+    """Undoes what the block counts. It asks for no value, since a metric with none may raise."""
+    metrics = list(_metrics(model).values())
+    states = copy.deepcopy([vars(metric) for metric in metrics], {id(m): m for m in metrics})
+    counts, of_torch = _own_counts(model), vars(torch.nn.Module())
+    try:
+        yield
+    finally:
+        for metric, state in zip(metrics, states):
+            metric.__dict__ = state
+        for (module, name), before in counts.items():
+            now = vars(module).get(name)
+            if isinstance(before, Sized) and isinstance(now, (list, set, dict)):
+                if len(now) == len(before):
+                    continue  # another object may share it
+            if name not in of_torch:
+                vars(module)[name] = before

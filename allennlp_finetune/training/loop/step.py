@@ -37,7 +37,7 @@ class Accumulated(NamedTuple):
 
 def forward(trainer: "FinetuneTrainer", batch: MicroBatch, for_training: bool) -> Outputs:
     scope = workers.outside_process_group() if batch.is_shared else nullcontext()
-    with scope, trainer._autocast():
+    with scope, trainer._frozen_cache.serving(), trainer._autocast():
         return trainer.batch_outputs(batch.tensors, for_training=for_training)
 
 

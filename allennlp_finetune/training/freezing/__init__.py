@@ -1,0 +1,1 @@
+"""What makes a frozen part cheap, and lets it join gently."""

@@ -1,0 +1,239 @@
+"""The trainer's `cache_frozen`: the frozen bottom of a transformer runs once for each row."""
+
+import hashlib
+import itertools
+import logging
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterator, Optional, Sequence, Union
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from allennlp_finetune import console
+from allennlp_finetune.modeling.reloadable import checksum
+from allennlp_finetune.registration import require
+from allennlp_finetune.training.freezing import files
+from allennlp_finetune.training.freezing.rows import (
+    Call,
+    Row,
+    call_of,
+    groups_of,
+    in_order,
+    rows_of,
+)
+from allennlp_finetune.training.freezing.survey import (
+    CannotCache,
+    Survey,
+    as_the_cache_needs,
+    frozen_blocks,
+    survey,
+)
+from allennlp_finetune.training.parallel import workers
+
+if TYPE_CHECKING:
+    from allennlp_finetune.training.trainer import FinetuneTrainer
+
+logger = logging.getLogger(__name__)
+
+CACHE_LIMIT_GB = 20.0
+_FORMAT = 1
+_OWN_FOLDER = "frozen_cache"
+_NO_FOLDERS = ("", "true", "false", "True", "False")
+
+
+class FrozenCache:
+    def __init__(
+        self, trainer: "FinetuneTrainer", folder: Union[bool, str], limit_gb: float
+    ) -> None:
+        is_valid = isinstance(folder, bool) or (
+            isinstance(folder, str) and folder not in _NO_FOLDERS
+        )
+        require(is_valid, "cache_frozen", folder, "true, false or a folder")
+        require(limit_gb > 0, "cache_frozen_limit_gb", limit_gb, "above 0")
+        self._trainer, self.is_wanted, self._is_own = trainer, bool(folder), folder is True
+        own = Path(trainer._serialization_dir, _OWN_FOLDER)
+        self._folder = own if self._is_own else Path(str(folder)).expanduser()
+        self._whole_limit = limit_gb * 1e9
+        #: In bytes, for this worker.
+        self.limit = self._whole_limit / workers.worker_count()
+        self._survey: Optional[Survey] = None
+        self._boundary = 0
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Around a run, whose stage and weights are restored. Every worker must call this."""
+        try:
+            if self.is_wanted:
+                self._start(survey(self._trainer, self.limit))
+        except CannotCache as reason:
+            logger.warning(f"'cache_frozen' is not used, because {reason}.")
+        try:
+            yield
+        finally:
+            self._survey, self._boundary, self._states = None, 0, np.empty(0)
+        if self._is_own:  # a run that was stopped keeps it, for --recover
+            workers.wait_for_all()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, found: Survey) -> None:
+        self._survey, self._weights = found, dict(self._trainer.model.named_parameters())
+        ends = itertools.accumulate(row.length for row in found.rows)
+        self._starts = {row: end - row.length for row, end in zip(found.rows, ends)}
+        digest = hashlib.sha256()
+        for layout, alike in itertools.groupby(found.rows, lambda row: row.layout):
+            digest.update(repr(layout).encode())
+            for row in alike:
+                digest.update(b"%d " % row.length + row.tokens)
+        self._rows_digest = digest.hexdigest()
+        self._path: Optional[Path] = None
+        if not found.has_all_rows:
+            logger.warning(
+                f"Only {len(found.rows):,} rows fit in 'cache_frozen_limit_gb', and the rest run "
+                "through the frozen blocks in each epoch. Raise it if the disk has room."
+            )
+        self.follow_weights()
+
+    def _weights_below(self, boundary: int) -> list[Tensor]:
+        assert self._survey is not None
+        anatomy = self._survey.anatomy
+        parts = {"embeddings", *list(anatomy.block_paths.values())[:boundary]}
+        return [self._weights[n] for p in anatomy.parts if p.name in parts for n in p.parameters]
+
+    def _paths(self, found: Survey, boundaries: Sequence[int]) -> dict[int, Path]:
+        transformer = found.bottom.transformer
+        sums = {weight: checksum(weight) for weight in self._weights_below(max(boundaries))}
+        settings = [
+            _FORMAT,
+            self._rows_digest,
+            transformer.config.to_json_string(),
+            [checksum(buffer) for buffer in transformer.buffers()],
+            torch.__version__,
+            transformers.__version__,
+        ]
+        paths = {}
+        for boundary in boundaries:
+            # A sample of the output stands for the device, the precision and an adapter's scale.
+            own = [checksum(found.samples[boundary]), *map(sums.get, self._weights_below(boundary))]
+            name = hashlib.sha256(repr([settings, own]).encode()).hexdigest()[:40]
+            paths[boundary] = self._folder / f"{name}{files.SUFFIX}"
+        return paths
+
+    def _signature(self) -> list[Union[bool, int]]:
+        """It changes when a weight thaws, and when anything but `.data` writes to a frozen one."""
+        return [w.requires_grad or -w._version - 1 for w in self._weights.values()]
+
+    def follow_weights(self) -> None:
+        """Have the cache of the present boundary and weights at hand."""
+        found = self._survey
+        if found is None:
+            return
+        self._followed = self._signature()
+        frozen = frozen_blocks(
+            found.anatomy, {n for n, w in self._weights.items() if w.requires_grad}
+        )
+        before = self._boundary
+        self._boundary = max((one for one in found.steps_at if one <= frozen), default=0)
+        if not self._boundary:
+            if before:
+                logger.info("'cache_frozen' ends here, because a weight below its blocks trains.")
+            return
+        paths = self._paths(found, found.kept_together(self._boundary, self.limit))
+        if paths[self._boundary] == self._path:
+            return
+        self._path, size = paths[self._boundary], found.size_at(self._boundary)
+        try:
+            states = files.open_file(self._path, size)
+            is_new = states is None
+            self._states = self._fill(found, paths) if states is None else states
+        except OSError as error:
+            logger.warning(
+                f"'cache_frozen' is not used, because {self._folder} cannot be written "
+                f"({(error.__cause__ or error).args[-1]}). Free some space, or name another folder."
+            )
+            self._survey, self._boundary = None, 0
+            return
+        blocks = list(found.anatomy.block_paths.values())[: self._boundary]
+        names = [name for block in blocks for name in found.anatomy.select(block, "cache_frozen")]
+        logger.info(
+            f"{'Cached' if is_new else 'Reusing'} the output of {found.anatomy.describe(names)} "
+            f"for {len(found.rows):,} rows ({size / 1e6:,.0f} MB)."
+        )
+
+    def _spare_bytes(self) -> int:
+        """For three checkpoints with Adam's state, the best weights, an export and an archive."""
+        held = [w for group in self._trainer.optimizer.param_groups for w in group["params"]]
+        return 9 * sum(w.nbytes for w in held) + 3 * sum(w.nbytes for w in self._weights.values())
+
+    def _fill(self, found: Survey, paths: dict[int, Path]) -> np.ndarray:
+        path, size = paths[self._boundary], found.size_at(self._boundary)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path_was_there = path.exists()
+        with files.locked(list(paths.values())):
+            # Another run may have written it meanwhile.
+            states = None if path_was_there else files.open_file(path, size)
+            if states is None:
+                missing = {b: one for b, one in paths.items() if one == path or not one.exists()}
+                total = sum(map(found.size_at, missing))
+                files.make_room(
+                    self._folder, total, self._whole_limit, self._spare_bytes(), paths.values()
+                )
+                files.write_files(missing, self._pieces(found, list(missing), total))
+                states = files.open_file(path, size)
+        if states is None:
+            raise OSError("its file vanished")
+        return states
+
+    def _pieces(
+        self, found: Survey, boundaries: Sequence[int], total: int
+    ) -> Iterator[dict[int, np.ndarray]]:
+        with console.saving("caching the frozen blocks", total) as advance:
+            for group in groups_of(found.rows):
+                states = self._compute(found, group, boundaries)
+                piece = {
+                    b: one.cpu().flatten().view(torch.uint8).numpy() for b, one in states.items()
+                }
+                advance(sum(map(len, piece.values())))
+                yield piece
+
+    def _compute(
+        self, found: Survey, rows: list[Row], boundaries: Sequence[int]
+    ) -> dict[int, Tensor]:
+        call = call_of(rows, found.bottom.transformer.device)
+        with self._trainer._autocast():
+            return found.bottom.hidden_states(call, boundaries)
+
+    def _look_up(self, call: Call) -> Optional[Tensor]:
+        found, ids, rows = self._survey, call.get("input_ids"), rows_of(call)
+        if found is None or rows is None or not any(row in self._starts for row in rows):
+            return None
+        assert isinstance(ids, Tensor)
+        sample, width = found.samples[self._boundary], found.samples[self._boundary].nbytes
+        raw = np.zeros((len(rows), ids.size(1) * width), np.uint8)
+        for index, row in enumerate(rows):
+            if (start := self._starts.get(row)) is not None:
+                size = row.length * width
+                raw[index, :size] = self._states[start * width : start * width + size]
+        hidden = torch.from_numpy(raw).view(sample.dtype).view(*ids.shape, *sample.shape)
+        hidden = hidden.to(ids.device)
+        for group in groups_of(in_order(row for row in rows if row not in self._starts)):
+            own = dict(zip(group, self._compute(found, group, [self._boundary])[self._boundary]))
+            for index, row in enumerate(rows):
+                if row in own:
+                    hidden[index, : row.length] = own[row]
+        return hidden
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around one forward pass."""
+        if self._survey is not None and self._signature() != self._followed:
+            self.follow_weights()
+        if self._survey is None or not self._boundary:
+            yield
+            return
+        with self._survey.bottom.skipped(self._boundary, self._look_up):
+            with as_the_cache_needs(self._trainer.model):
+                yield
