@@ -146,6 +146,9 @@ def _build_run(original: Original, keys: JsonDict) -> TrainModel:
     loaders.pin_data(reader, validation_reader)
     paths = keys["train_data_path"], keys.get("validation_data_path")
     check_validation_data(reader, paths[0], validation_reader, paths[1])
+    if getattr(validation_reader, "allow_unseen_labels", False):
+        # The head gets no output for a label that training lacks.
+        keys["datasets_for_vocab_creation"] = keys.get("datasets_for_vocab_creation") or ["train"]
     if not run_config.is_finetune(keys["trainer"]._params.params):
         return original(**keys)
     if keys.get("validation_data_loader") is None:
@@ -233,6 +236,9 @@ def _train_from_file(original: Original, keys: JsonDict) -> Optional[Model]:
 def _train(original: Original, keys: JsonDict) -> Optional[Model]:
     config = keys["params"].params
     is_finetune = run_config.is_finetune(config.get("trainer"))
+    reader = config.get("validation_dataset_reader") or config.get("dataset_reader")
+    if config.get("distributed") and isinstance(reader, dict) and reader.get("allow_unseen_labels"):
+        config.setdefault("datasets_for_vocab_creation", ["train"])  # as `_build_run` does for one
     with ExitStack() as stack:
         if is_finetune and run_config.is_brief(config):
             is_parent = config.get("distributed") is not None
@@ -348,4 +354,6 @@ def _open_predictor(original: Original, args: argparse.Namespace) -> Predictor:
 def _predict(original: Original, manager: predict._PredictManager) -> None:
     # A predictor refuses an input with a ValueError.
     with _console_for(getattr(manager._predictor, "_archived_config", {}), ValueError):
+        if hasattr(manager._predictor, "check_input_file") and manager._dataset_reader is None:
+            manager._predictor.check_input_file(manager._input_file)
         original(manager)

@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.hub import ADAPTER_CONFIG
+from allennlp_finetune.modeling.heads import TAGGER
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, head_config
+from allennlp_finetune.modeling.tasks.spans import Scheme
 
 
 class Training(NamedTuple):
@@ -69,6 +71,26 @@ def _tokenizer_to_ship(exportable: Exportable, training: Training) -> PreTrained
     return tokenizer
 
 
+def _how_a_pipeline_groups(exportable: Exportable) -> list[str]:
+    """It gives each token the predictor's tag, but has rules of its own for words and entities."""
+    tags, notes = list(exportable.transformer.config.id2label.values()), []
+    scheme = Scheme(tags)
+    if scheme.marks_spans and any(
+        scheme.parse(tag) and tag[:2] not in ("B-", "I-") for tag in tags
+    ):
+        notes.append(
+            "A pipeline's 'aggregation_strategy' knows only B- and I- tags, and would break these "
+            "entities up. Read its tags without one, or use `allennlp predict`."
+        )
+    model = exportable.tokenizer.backend_tokenizer.model
+    if not getattr(model, "continuing_subword_prefix", None):
+        notes.append(
+            "With this tokenizer, a pipeline's 'aggregation_strategy' parts words only at spaces, "
+            "so put spaces around punctuation."
+        )
+    return notes
+
+
 def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[str]:
     notes = []
     if exportable.other_modules:
@@ -86,6 +108,8 @@ def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[
             "It is the adapter alone, and needs its base. peft does not read its "
             "generation_config.json, so give that to `generate` for the end tokens."
         )
+    if exportable.pipeline == TAGGER.pipeline:
+        notes += _how_a_pipeline_groups(exportable)
     if training.prompt_template:
         notes.append("It does not apply 'prompt_template', which its README.md has.")
     return notes

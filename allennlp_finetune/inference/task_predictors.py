@@ -1,6 +1,7 @@
 """The `transformer_classifier` and `transformer_tagger` predictors."""
 
 import json
+import re
 from typing import List, Optional
 
 import torch
@@ -13,11 +14,22 @@ from allennlp.predictors import Predictor
 from allennlp_finetune.registration import register
 
 _ROWS_AT_ONCE = 32
+_STARTS_AN_OBJECT = re.compile(r"""(\[\s*)?\{\s*(["']|$)|\[$""")
+_STARTS_A_LIST = re.compile(r'\[\s*["{\[]')
+_NO_LINES_OF_TEXT = re.compile(r"(?i)\.(csv|tsv|parquet|arrow|conllu?)$")
 
 
 class _TaskPredictor(Predictor):
     def __init__(self, model: Model, dataset_reader: DatasetReader, frozen: bool = True) -> None:
-        super().__init__(model, dataset_reader.for_prediction(), frozen)
+        super().__init__(model, dataset_reader.for_prediction(model.labels), frozen)
+
+    def check_input_file(self, path: str) -> None:
+        """Before `allennlp predict` gives each of the file's lines to `load_line`."""
+        if _NO_LINES_OF_TEXT.search(str(path)):
+            raise ValueError(
+                f"Each line of {path} would be taken for a text, with all its columns. Add "
+                "--use-dataset-reader, or if that is meant, rename the file to end in .txt."
+            )
 
     def load_line(self, line: str) -> JsonDict:
         """A line is a JSON object, a JSON string, or else the text itself."""
@@ -25,11 +37,11 @@ class _TaskPredictor(Predictor):
         try:
             value = json.loads(line, parse_float=str)
         except (ValueError, RecursionError) as error:
-            if line[:1] == "{":
+            if _STARTS_AN_OBJECT.match(line):
                 problem = f"The input {line[:80]!r} is not valid JSON ({error})."
                 raise ValueError(f"{problem} Write each object on one line.") from None
             value = line
-        if isinstance(value, list):
+        if isinstance(value, list) and _STARTS_A_LIST.match(line):
             raise ValueError(
                 f'The input {line[:80]!r} is a list. Write {{"text": ...}} on each line.'
             )
@@ -89,5 +101,7 @@ class TransformerTaggerPredictor(_TaskPredictor):
         return results
 
     def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
-        words = [instance["examples"].example.inputs for instance in instances]
-        return self.predict_batch_json([{"tokens": list(one)} for one in words])
+        examples = [instance["examples"].example for instance in instances]
+        return self.predict_batch_json(
+            [{"text": one.text} if one.text else {"tokens": list(one.inputs)} for one in examples]
+        )

@@ -110,6 +110,9 @@ def _set_labels(
     assert recipe.labels is not None and recipe.objective is not None
     head, labels, name = HEADS[recipe.objective], recipe.labels, recipe.model_name
     own = None if recipe.from_scratch else relabelling.labels_of_checkpoint(config, head)
+    is_open = own is not None and own.problem == "single_label" and not config.problem_type
+    if own is not None and is_open and labels.problem == "multi_label":
+        own = Labels(own.names, labels.problem)  # transformers goes by the data then, too
     if begun is not None and begun.model_name == name:  # the run keeps to its order of labels
         earlier = Labels.of_config(begun.config(recipe.source.hub.trust_remote_code))
         labels = earlier if earlier.fits(labels) else labels

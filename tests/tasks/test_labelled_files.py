@@ -120,3 +120,36 @@ def test_a_split_has_each_record_on_one_side():
     path = runs.write_records("a.jsonl", ({"text": f"a {n}", "label": n % 3} for n in range(50)))
     train, validation = read(f"{path}#train"), read(f"{path}#validation")
     assert sorted(train + validation) == sorted(read(path)) and len(validation) == 5
+
+
+@pytest.mark.parametrize(
+    "cells, keys",
+    [
+        (["('a', 'b')", "('a',)", "()"], {}),
+        (["{'a', 'b'}", "{'a'}", "set()"], {}),
+        (["[a, b]", "[a]", "[]"], {"label_delimiter": ","}),
+        (["{a,b}", "{a}", "{}"], {"label_delimiter": ","}),
+    ],
+)
+def test_labels_as_other_programs_print_a_collection(cells, keys):
+    path = write("a.csv", "text,label\n" + "".join(f'cat,"{cell}"\n' for cell in cells))
+    assert [labels for _, labels in read(path, **keys)] == [["a", "b"], ["a"], []]
+    if keys:
+        with pytest.raises(ConfigurationError, match="line 2: .*'label_delimiter'"):
+            read(path)
+        assert read(path, label_delimiter="|")[0][1] == [cells[0]]
+
+
+def test_brackets_around_one_label_stay():
+    cells = ["[NONE]", "[0, 5)", "(a, b)", "(1, 2)"]
+    path = write("a.csv", "text,label\n" + "".join(f'cat,"{cell}"\n' for cell in cells))
+    assert [labels for _, labels in read(path)] == [[cell] for cell in cells]
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_pair_has_the_tokenizers_tokens_and_a_warning_where_they_hide_its_border(family, caplog):
+    reader = labelled.reader("classifier", family, text_pair_key="more")
+    for more in ("dog", ""):
+        found = reader.text_to_instance("a cat", more)["input_ids"].tensor.tolist()
+        assert found == tiny.tokenizer(family)("a cat", more)["input_ids"]
+    assert ("between the two texts" in caplog.text) == (family == "gpt2")

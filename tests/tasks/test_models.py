@@ -199,3 +199,31 @@ def test_a_tag_that_training_lacks_is_named_at_its_word():
     path = runs.write_lines("other.conll", ["a O", "cat B-PET", "", "a O", "mat B-RUG"])
     with pytest.raises(ConfigurationError, match="other.conll, line 5: .* 'B-RUG'"):
         runs.build(labelled.config("tagger", {"validation_data_path": path}))
+
+
+def test_a_head_that_names_no_problem_is_kept_for_several_labels():
+    names = dict(enumerate(["red", "cat", "mat"]))
+    auto = transformers.AutoModelForSequenceClassification
+    own = auto.from_pretrained(tiny.folder("bert"), id2label=names, num_labels=3)
+    own.save_pretrained("own")
+    tiny.tokenizer("bert").save_pretrained("own")
+    model, _ = labelled.model_and_batch("multi_label", model_name="own")
+    assert model.problem == "multi_label" and model.labels == ("red", "cat", "mat")
+    assert torch.equal(model.transformer.classifier.weight, own.classifier.weight)
+
+
+@pytest.mark.parametrize(
+    "task, family", [("single_label", "bert"), ("single_label", "llama"), ("tagger", "bert")]
+)
+def test_the_last_block_runs_only_where_the_head_reads(task, family):
+    model, batch = labelled.model_and_batch(task, family)
+    rows = []
+    for name in model._prunable:
+        layer = model.transformer.get_submodule(name)
+        layer.register_forward_hook(lambda _, args, __: rows.append(args[0][..., 0].numel()))
+    if family == "llama":  # it is read before a text's own last token, if that is the padding
+        batch["input_ids"][0, batch["attention_mask"][0].sum() - 1] = 0
+    found, positions = model(**batch)["logits"], batch["input_ids"].numel()
+    assert sum(count <= 0.75 * positions for count in rows) >= 4
+    model.speedups = False
+    torch.testing.assert_close(found, model(**batch)["logits"])

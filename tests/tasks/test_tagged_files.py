@@ -28,6 +28,11 @@ def columns(line, before="", between="\n", spell=str):
     )
 
 
+def with_ids(line):
+    pairs = ((s, *pair) for s, one in enumerate(SENTENCES) for pair in zip(*one))
+    return "".join(line.format(s=s, w=w, t=t) for s, w, t in pairs)
+
+
 def excel(word):
     return '"' + word.replace('"', '""') + '"' if word in '",' else word
 
@@ -50,6 +55,14 @@ FILES = {
     "named": ("a", columns("{t}\t{w}\tx", "NER\tWord\tPOS\n"), {"tag_column": "ner"}),
     "numbered": ("a", columns("{n}\t{w}\t{t}\t-", "# text = a b\n"), {"tag_column": -2}),
     "comments": ("a", columns("{w}\t{t}", "# made by hand\n", "\n# id 7\tdomain=en\n"), {}),
+    "spaced comments": ("a", columns("{w} {t}", "# comment\n", "\n# source wiki\n"), {}),
+    "germeval": ("a", columns("{n}\t{w}\t{t}\t{t}", "#\thttp://a.b\t[2009]\n", "\n#\tc\n"), {}),
+    "sentence ids": (
+        "a.tsv",
+        "sentence_id\tword\ttag\n" + with_ids("{s}\t{w}\t{t}\n"),
+        {},
+    ),
+    "bare sentence ids": ("a", with_ids("s{s} {w} {t}\n"), {"word_column": 1}),
     "excel": ("a.txt", columns("{w}\t{t}\t", "", "\t\t\n", excel).encode("utf-16"), {}),
     "quoted": ("a.tsv", columns('"{w}"\t"{t}"', spell=lambda w: w.replace('"', '""')), {}),
     "titled": ("a", columns("{w}\t{t}", "My data\n"), {"header_line": 2}),
@@ -87,6 +100,7 @@ def test_every_layout_gives_the_same_sentences(name):
         ("a O\r\r\nb O\r\r\nc O\r\r\nd B-X\r\r\n", {}, "each of its 4 sentences has one word"),
         ("O\tthe\nB-PET\tcat\nO\tsat\n", {}, "column 0 holds tags"),
         ("7\ta\tO\n7\tb\tO\n8\tc\tO\n", {}, "column 0 holds numbers"),
+        (with_ids("s{s}\t{w}\t{t}\n"), {}, "column 0 holds the sentences' names"),
         ("a\tO\tok\nb\tB-X\tok\nc\tO\tok\n", {}, "column 1 marks spans"),
         ("My data\n\na\tO\nb\tO\n", {}, "line 1: 'My data' has no tab"),
         ("a O\n", {"tag_column": 2}, "'tag_column' is 2, but the file has 2 columns"),
@@ -100,7 +114,7 @@ def test_every_layout_gives_the_same_sentences(name):
         ('{"tokens": ["a"], "ner_tags": ["O"]}', {}, "Did you mean 'ner_tags'"),
         (("x" * 999 + " O\n") * 1001, {}, "line 1: this sentence has more than 1,000,000"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_fault_is_named(content, keys, message):
     with pytest.raises(ConfigurationError, match=message):
@@ -127,3 +141,25 @@ def test_each_word_is_tagged_once_at_its_first_token(family):
                 assert first == (ids or [tokenizer.unk_token_id])[0]
 
     check()
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.txt", "the cat sat\nthe dog ran\n"),
+        ("a", "1\tthe\n2\tcat\n3\tsat\n\n1\tthe\n2\tdog\n3\tran\n"),
+        ("a", "the O\ncat B-PET\nsat O\n\nthe O\ndog B-NEW\nran O\n"),
+        ("a.csv", "id,Text\n1,the cat sat\n2,the dog ran\n"),
+        ("a.jsonl", '{"text": "the cat sat"}\n{"tokens": ["the", "dog", "ran"]}\n'),
+    ],
+    ids=range(5),
+)
+def test_a_file_to_predict_needs_no_tags(name, content):
+    reader = labelled.reader("tagger").for_prediction(["O", "B-PET"])
+    found = [" ".join(one["examples"].example.inputs) for one in reader.read(write(name, content))]
+    assert found == ["the cat sat", "the dog ran"]
+
+
+def test_a_comment_that_could_be_a_word_gets_a_warning(caplog):
+    read(write("a", "# comment\nthe DT\ncat NN\n\n# #\n1 CD\n"))
+    assert "line 1: this line is read as a word" in caplog.text and "tag '#'" not in caplog.text

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from allennlp.commands.predict import _PredictManager
 from allennlp.common.checks import ConfigurationError
 from allennlp.predictors import Predictor
 
@@ -194,3 +195,30 @@ def test_the_report_has_labels_confusions_and_wrong_rows_as_text():
     page = render_page([run])
     assert "<td>&lt;b&gt;</td><td>0.000</td>" in page and "&lt;script&gt;cat" in page
     assert "odd.jsonl, line 2" in page and "<script" not in page
+
+
+def test_a_label_that_training_lacks_gets_no_output():
+    path = runs.write_records("test.jsonl", [{"text": "cat", "label": -1}])
+    keys = {"test_data_path": path, "dataset_reader.allow_unseen_labels": True}
+    assert runs.build(labelled.config(changes=keys)).model.labels == ("other", "pet", "place")
+
+
+def test_lines_of_text_and_a_table_given_as_lines():
+    runs.train(labelled.config(changes={"trainer.num_epochs": 1}))
+    classifier = predictor()
+    for line in ("{name} is a cat", "[1]", "[sic] a cat"):
+        assert classifier.load_line(line) == {"text": line}
+    for line in ('{"text": "a', "{'text': 'a'}", "{", '[{"text": "a"}]', '["a", "b"]'):
+        with pytest.raises(ValueError, match="on (one|each) line"):
+            classifier.load_line(line)
+    path = runs.write_lines("new.csv", ["id,text", "1,cat"])
+    with pytest.raises(ValueError, match="--use-dataset-reader"):
+        _PredictManager(classifier, path, None, 1, True, False).run()
+
+
+@pytest.mark.current
+def test_an_export_says_where_a_pipeline_groups_otherwise(caplog):
+    rows = [{"tokens": ["big", "hill", "a"], "tags": ["B-X", "E-X", "O"]}] * 2
+    keys = {**EXPORT, "train_data_path": runs.write_records("a.jsonl", rows)}
+    runs.train(labelled.config("tagger", {**keys, "validation_data_path": ...}, "gpt2"))
+    assert "knows only B- and I-" in caplog.text and "only at spaces" in caplog.text

@@ -17,7 +17,7 @@ from allennlp_finetune.data.errors import (
 )
 from allennlp_finetune.data.formats.decoding import read_lines
 from allennlp_finetune.data.formats.header import split_cells
-from allennlp_finetune.data.formats.options import WordOptions
+from allennlp_finetune.data.formats.options import UntaggedOptions, WordOptions
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.records import fold
 
@@ -31,6 +31,7 @@ _TAG_NAME = re.compile(r"(\w+[ _-])?(tags?|labels?)|ner?|[ux]?pos|entity|chunk|b
 _METADATA = re.compile(r"#\s*\w[\w. -]* =( |$)|# ?((begin|end) document|newdoc|newpar|id )")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _NUMBERING = re.compile(r"(?i)((sent(ence)?|doc)\W?\W?)?[\d._-]+|")
+_SENTENCE_NAME = re.compile(r"sent(ence)?[ _.-]*(id|idx|no|num|number|#)?")
 _SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 _WRAPPED = re.compile(r'"((?:[^"]|"")*)"')
 # How a spreadsheet saves a cell that holds a quote or a comma.
@@ -75,6 +76,12 @@ def _counts_up(rows: list[list[str]]) -> bool:
     return all(b in (0, 1, a + 1) for a, b in zip(numbers, numbers[1:]))
 
 
+def _names_sentences(rows: list[list[str]], column: int) -> bool:
+    """Whether each of its values stays for some words, and never comes back."""
+    runs = [value for value, _ in itertools.groupby(row[column] for row in rows if row[column])]
+    return len(rows) > 2 and 2 * len(runs) <= len(rows) and len(runs) == len(set(runs))
+
+
 def _column(key: str, given: Union[int, str], names: list[str], width: int) -> int:
     if isinstance(given, int) and -width <= given < width:
         return given
@@ -96,6 +103,10 @@ class _Columns:
     header: Optional[list[str]]
     has_tabs: bool
     is_conllu: bool
+    #: The column whose change starts a sentence, as a blank line does.
+    sentence: Optional[int]
+    #: Those at the top of the file.
+    tags: frozenset[str]
 
     @classmethod
     def of(cls, top: Lines, options: WordOptions, notes: Notes) -> "_Columns":
@@ -105,7 +116,11 @@ class _Columns:
         widths = Counter(map(len, rows))
         # A word without its tag is the likeliest fault, so the wider of two equal counts wins.
         width = max(widths, key=lambda one: (widths[one], one), default=1)
-        is_numbered = width > 2 and _counts_up(rows)
+        needs_tags, whole = (
+            not isinstance(options, UntaggedOptions),
+            [r for r in rows if len(r) == width],
+        )
+        is_numbered = width > 1 + needs_tags and _counts_up(rows)
         is_conllu = is_numbered and width == len(CONLLU_COLUMNS) and header is None
         names = CONLLU_COLUMNS if is_conllu else list(map(fold, header or []))
         named = (index for index, name in enumerate(names) if _WORD_NAME.fullmatch(name))
@@ -115,22 +130,34 @@ class _Columns:
         tag = CONLLU_COLUMNS.index("upos") if is_conllu else -1 if width > 1 else None
         if options.tag_column is not None and width > 1:
             tag = _column("tag_column", options.tag_column, names, width)
+        if not needs_tags and word % width == width - 1:
+            tag = None
         if tag is not None:
-            _check_sides([row for row in rows if len(row) == width], word, tag, options)
-            if width > 2:
-                notes.remark(
-                    f"of its {width} columns, counted from 0, the words are in {word % width} and "
-                    f"the tags in {tag % width}; 'tag_column' chooses others."
+            _check_sides(whole, word, tag, options)
+            if width > 2 or not needs_tags:
+                words_in, tags_in = (
+                    f"{i % width}" + (f" ({excerpt(names[i])})" if len(names) == width else "")
+                    for i in (word, tag)
                 )
+                notes.remark(
+                    f"of its {width} columns, counted from 0, the words are in {words_in} and "
+                    f"the tags in {tags_in}; 'tag_column' chooses others."
+                )
+        sentence = next((i for i, name in enumerate(names) if _SENTENCE_NAME.fullmatch(name)), None)
+        if sentence is None and word % width and (tag is None or tag % width):
+            sentence = 0 if _names_sentences(whole, 0) else None
+        tags = frozenset(() if tag is None else (row[tag] for row in whole))
         has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
         if has_tabs and "\t" not in lines[0] and " " in lines[0].strip():
             raise RecordError(
                 f"{excerpt(lines[0])} has no tab, as the lines below have. If it is a title, set "
                 "'header_line' to the first line of the columns."
             )
-        return cls(options, width, word, tag, header, has_tabs, is_conllu)
+        return cls(options, width, word, tag, header, has_tabs, is_conllu, sentence, tags)
 
-    def is_comment(self, line: str) -> bool:
+    def is_comment(self, line: str, cells: list[str]) -> bool:
+        if cells[0] == "#" and cells[1:] and self.tags and all(map(_SPAN_TAG.fullmatch, self.tags)):
+            return not any(map(_SPAN_TAG.fullmatch, cells))
         is_prose = self.has_tabs and " " in line.strip() and "\t" not in line.strip()
         return line[0] == "#" and (self.is_conllu or is_prose or bool(_METADATA.match(line)))
 
@@ -159,10 +186,16 @@ def _check_sides(rows: list[list[str]], word: int, tag: int, options: WordOption
             "'tag_column', which count from 0."
         )
     is_swapped = holds(word, _SPAN_TAG) and not holds(tag, _SPAN_TAG)
-    if options.word_column is None and (is_swapped or (rows[0][2:] and holds(word, _NUMBERING))):
+    is_wide = len(rows[0]) > 2 or isinstance(options, UntaggedOptions)
+    faults = {
+        "tags": is_swapped,
+        "numbers": is_wide and holds(word, _NUMBERING),
+        "the sentences' names": is_wide and _names_sentences(rows, word),
+    }
+    for what in filter(faults.get, faults if options.word_column is None else ()):
         raise RecordError(
-            f"column {word} holds {'tags' if is_swapped else 'numbers'}, where the words should "
-            "be. Set the reader's 'word_column' and 'tag_column', which count from 0."
+            f"column {word} holds {what}, where the words should be. Set the reader's "
+            "'word_column' and 'tag_column', which count from 0."
         )
     for column in range(len(rows[0])) if options.tag_column is None and tag == -1 else ():
         has_spans = holds(column, _SPAN_TAG) and any(row[column] != "O" for row in rows)
@@ -174,10 +207,10 @@ def _check_sides(rows: list[list[str]], word: int, tag: int, options: WordOption
 
 
 def _in_columns(
-    path: Path, lines: Iterator[tuple[int, str]], columns: _Columns
+    path: Path, lines: Iterator[tuple[int, str]], columns: _Columns, notes: Notes
 ) -> Iterator[list[Word]]:
     words: list[Word] = []
-    size = 0
+    size, sentence = 0, None
     for number, line in itertools.chain(lines, [(0, "")]):
         cells = _cells(line, columns.options)
         is_break = not cells or cells == columns.header or "-DOCSTART-" in cells[:2]
@@ -185,12 +218,22 @@ def _in_columns(
             if words:
                 yield words
             words, size = [], 0
-        elif words or not columns.is_comment(line):
+        elif words or not columns.is_comment(line, cells):
             try:
                 word = columns.read(number, cells)
             except RecordError as error:
                 raise data_error(path, number, str(error)) from None
+            if columns.sentence is not None and cells[columns.sentence] not in ("", sentence):
+                if words:
+                    yield words
+                words, size, sentence = [], 0, cells[columns.sentence]
             if word is not None:
+                if not words and word.text == "#" and word.tag not in {*columns.tags, "#", None}:
+                    notes.move_to(number)
+                    notes.warn(
+                        f"this line is read as a word with the tag {excerpt(word.tag)}. If it is "
+                        "a comment, remove it."
+                    )
                 words.append(word)
                 size += len(word.text) + 1
             if size > MAX_SENTENCE_CHARACTERS:
@@ -227,7 +270,7 @@ def read_conll(path: Path, options: WordOptions, notes: Notes) -> Iterator[tuple
         sentences = _joined(path, lines)
     else:
         try:
-            sentences = _in_columns(path, lines, _Columns.of(filled, options, notes))
+            sentences = _in_columns(path, lines, _Columns.of(filled, options, notes), notes)
         except RecordError as error:
             raise data_error(path, filled[0][0], str(error)) from None
     for words in sentences:

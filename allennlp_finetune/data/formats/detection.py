@@ -9,7 +9,7 @@ from allennlp_finetune.data.files import FORMAT_OF_SUFFIX, suffix_of
 from allennlp_finetune.data.formats.decoding import first_bytes, read_pieces
 from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.formats.header import DELIMITERS, candidates, split_cells
-from allennlp_finetune.data.formats.options import FormatOptions, WordOptions
+from allennlp_finetune.data.formats.options import FormatOptions, UntaggedOptions, WordOptions
 from allennlp_finetune.data.records import fold
 
 _UNREADABLE = {
@@ -49,6 +49,15 @@ def _has_a_sentence_a_row(top: list[tuple[int, str]], schema: FieldReader) -> bo
     return False
 
 
+def _is_prose(top: list[tuple[int, str]], options: UntaggedOptions) -> bool:
+    """Words that spaces part are a sentence, unless there are tags among them."""
+    lines = [line.strip() for _, line in top if not line.startswith(("#", "-DOCSTART-"))]
+    if options.delimiter or any("\t" in line or "###" in line for line in lines):
+        return False
+    has_tags = [not options.tags.isdisjoint(line.split()[1:]) for line in lines]
+    return any(" " in line for line in lines) and 2 * sum(has_tags) <= len(lines)
+
+
 def find_format(path: Path, options: FormatOptions, schema: FieldReader) -> str:
     start = first_bytes(path)
     for magic, description in _UNREADABLE.items():
@@ -66,7 +75,11 @@ def find_format(path: Path, options: FormatOptions, schema: FieldReader) -> str:
         return "json"
     if isinstance(options, WordOptions) and by_name in (None, "tsv"):
         top += itertools.islice(filled, _ROWS_SAMPLED)
-        return (by_name or "csv") if _has_a_sentence_a_row(top, schema) else "conll"
+        if _has_a_sentence_a_row(top, schema):
+            return by_name or "csv"
+        return (
+            "text" if isinstance(options, UntaggedOptions) and _is_prose(top, options) else "conll"
+        )
     if by_name is not None:
         return by_name
     if schema.names_fields or options.delimiter is not None or options.header_line is not None:

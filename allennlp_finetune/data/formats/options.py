@@ -47,3 +47,11 @@ class WordOptions(FormatOptions):
             value = getattr(self, key)
             is_valid = value is None or type(value) in (int, str)
             require(is_valid, key, value, "a column's number, from 0, or its name")
+
+
+@dataclass(frozen=True)
+class UntaggedOptions(WordOptions):
+    """For a file to predict, which may lack its tags, or have a sentence on each line."""
+
+    #: The model's.
+    tags: frozenset[str] = frozenset()

@@ -68,6 +68,8 @@ class TextRows(RowEncoder):
     def __init__(self, tokenizer: PreTrainedTokenizerFast, max_length: int, texts: int) -> None:
         super().__init__(tokenizer, max_length, texts)
         self._side = tokenizer.truncation_side
+        marks = map(tokenizer.num_special_tokens_to_add, (False, True))
+        self._hides_border = texts > 1 and len(set(marks)) == 1 and not self._has_types
         self._backend.enable_truncation(max_length, direction=self._side)
 
     def is_empty(self, fields: JsonDict) -> bool:
@@ -89,7 +91,13 @@ class TextRows(RowEncoder):
 
     def rows(self, fields: JsonDict, notes: Notes) -> list[LabelledRow]:
         texts = list(map(self._shortened, fields["texts"]))
-        encoding = self._backend.encode(*texts)
+        # transformers takes an empty second text for none.
+        encoding = self._backend.encode(texts[0], *filter(None, texts[1:]))
+        if self._hides_border:
+            notes.warn(
+                "this tokenizer puts nothing between the two texts of a pair, not even a space. "
+                "End the first with a mark of your own, or use an encoder such as BERT."
+            )
         if encoding.overflowing:
             notes.warn(
                 f"a text is truncated to {self.max_length} tokens. To keep more, raise the "
@@ -126,7 +134,7 @@ class WordRows(RowEncoder):
         self._unknown = tokenizer.unk_token or "?"
 
     def is_empty(self, fields: JsonDict) -> bool:
-        return not fields["tokens"]
+        return not fields.get("tokens", fields.get("text"))
 
     def _count(self, fields: JsonDict, notes: Notes) -> None:
         if fields["tags"] is None:

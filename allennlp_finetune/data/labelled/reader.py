@@ -3,7 +3,7 @@
 import copy
 import logging
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Optional
+from typing import Any, Collection, Iterator, Mapping, Optional
 
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
@@ -15,7 +15,7 @@ from allennlp_finetune.data.corpus import Corpus
 from allennlp_finetune.data.errors import RecordError, data_error
 from allennlp_finetune.data.files import DataPath, find_files
 from allennlp_finetune.data.formats import FormatOptions, find_format, read_records
-from allennlp_finetune.data.formats.options import WordOptions
+from allennlp_finetune.data.formats.options import UntaggedOptions, WordOptions
 from allennlp_finetune.data.labelled import summary
 from allennlp_finetune.data.labelled.encoding import (
     RowEncoder,
@@ -139,11 +139,14 @@ class LabelledReader(CachedReader[StoredRows]):
             for names, seen in found.items()
         ]
 
-    def for_prediction(self) -> "LabelledReader":
+    def for_prediction(self, labels: Collection[str] = ()) -> "LabelledReader":
         """A reader that needs no labels, and gives one instance for each record of a file."""
         reader = copy.copy(self)
         reader._schema = copy.copy(self._schema)
         reader._schema.needs_answer = False
+        if isinstance(self._options, WordOptions):
+            keys = {**vars(self._options), "tags": frozenset(labels)}
+            reader._options = UntaggedOptions(**keys)
         return reader
 
     def _read(self, file_path: DataPath) -> Iterator[Instance]:
@@ -153,7 +156,8 @@ class LabelledReader(CachedReader[StoredRows]):
         path, split = parse_split(file_path, self.validation_fraction)
         for file in find_files(path):
             file_format = find_format(file, self._options, self._schema)
-            records = read_records(file, file_format, self._options, self._schema, Notes())
+            notes = Notes()
+            records = read_records(file, file_format, self._options, self._schema, notes)
             if split is not None:  # the side that training had
                 filled = (one for one in records if not self._encoder.is_empty(one.fields))
                 records = split.select(filled)
@@ -164,6 +168,8 @@ class LabelledReader(CachedReader[StoredRows]):
                     )
                 except RecordError as error:
                     raise data_error(file, line, str(error)) from None
+            for _, remark in notes.as_json()["remarks"]:
+                logger.info(f"{file}: {remark}")
 
     def _rows(self, fields: JsonDict) -> list[LabelledRow]:
         notes = Notes()
@@ -241,7 +247,7 @@ class TransformerTaggerReader(LabelledReader):
         row = next(
             iter(self._rows({"tokens": words, "tags": None})), LabelledRow([], None, [], None)
         )
-        return row.instance(Example(tuple(words)))
+        return row.instance(Example(tuple(words), text=fields.get("text")))
 
     def instances_for(
         self, request: Mapping[str, object]

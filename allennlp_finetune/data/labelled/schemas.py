@@ -129,6 +129,18 @@ class WordSchema(LabelledSchema):
     kind = "tagged"
     _advice = "For a word on each line, set 'format' to \"conll\", with the file's 'delimiter'."
 
+    def columns(self, available: Sequence[str], optional: bool = True) -> list[str]:
+        text = None if self.needs_answer else locate("text", available)
+        return super().columns(available) or ([text] if text else [])
+
+    def may_read(self, name: str) -> bool:
+        return super().may_read(name) or (not self.needs_answer and fold(name) == "text")
+
+    def read(self, record: Mapping[str, object], notes: Notes) -> tuple[str, JsonDict]:
+        if self.needs_answer or not self.columns(list(record)):
+            return super().read(record, notes)
+        return self.kind, self.read_request(record)
+
     def _items(self, value: object, field: str, is_listed: bool = True) -> list[object]:
         name = self.names[field]
         items = as_list(value, name) if is_listed or not isinstance(value, str) else None

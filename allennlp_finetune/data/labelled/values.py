@@ -42,11 +42,27 @@ def as_label(value: object, name: str) -> str:
     return "" if value is None else checked_text(value, name).strip()
 
 
+def _parted(text: str, name: str, delimiter: Optional[str]) -> Optional[list[object]]:
+    """Python's tuples and sets, the bare lists of Spark, Java or SQL, or a delimited text."""
+    brackets, inside = text[:1] + text[-1:], text[1:-1].strip()
+    if text == "set()" or (brackets in ("()", "{}") and inside[:1] in ("", "'", '"')):
+        if (items := as_list(f"[{'' if text == 'set()' else inside}]", name)) is not None:
+            return items
+    if brackets in ("[]", "{}") and delimiter == ",":
+        text = inside
+    elif brackets in ("[]", "{}") and delimiter is None and "," in inside:
+        raise RecordError(
+            f"'{name}' is {excerpt(text)}. If it lists several labels, set the reader's "
+            "'label_delimiter' to \",\". If it is one, set that to a character that no label has."
+        )
+    return None if delimiter is None else [one for one in text.split(delimiter) if one.strip()]
+
+
 def as_labels(value: object, name: str, delimiter: Optional[str]) -> Optional[list[str]]:
     """None where the label is missing. An empty list says that no label applies."""
     items = as_list(value, name)
-    if items is None and delimiter is not None and isinstance(value, str):
-        items = [item for item in value.split(delimiter) if item.strip()]
+    if items is None and isinstance(value, str):
+        items = _parted(value.strip(), name, delimiter)
     if items is None:
         is_missing = is_blank(value) and not isinstance(value, dict)
         return None if is_missing or not (label := as_label(value, name)) else [label]

@@ -27,6 +27,8 @@ class Example:
     window: int = 0
     windows: int = 1
     may_have_unseen_labels: bool = False
+    #: A raw text to tag, whose words the predictor finds.
+    text: Optional[str] = None
 
     @property
     def place(self) -> str:
