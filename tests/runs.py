@@ -12,7 +12,7 @@ from allennlp.common import Params, cached_transformers
 from allennlp.common.util import prepare_environment
 from allennlp.training.callbacks import TrainerCallback
 
-from tests import tiny
+from tests import forking, tiny
 
 ROOT = Path(__file__).parent.parent
 ALLENNLP = str(Path(sys.executable).with_name("allennlp"))
@@ -110,11 +110,15 @@ def train(config, folder="run", **options):
     return train_model(Params(copy.deepcopy(config)), folder, **options)
 
 
-def command(*arguments, check=True, **options):
-    """The real `allennlp` command."""
-    result = subprocess.run(
-        [ALLENNLP, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
-    )
+def command(*arguments, check=True, fresh=False, **options):
+    """The `allennlp` command. `fresh` starts the executable, for what depends on the imports."""
+    arguments = list(map(str, arguments))
+    if fresh:
+        result = subprocess.run(
+            [ALLENNLP, *arguments], capture_output=True, text=True, timeout=300, **options
+        )
+    else:
+        result = forking.run(arguments, 300, **options)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
 

@@ -36,7 +36,7 @@ def test_a_run_prints_what_a_person_needs_and_logs_the_rest():
         "test_data_path": runs.write_lines("\x1b[2Jtest.txt", ["the cat"]),
         "evaluate_on_test": True,
     }
-    result = runs.train_by_command(runs.lm_config(changes), "run")
+    result = runs.train_by_command(runs.lm_config(changes), "run", fresh=True)
     expected = [
         "train.txt: 16 text documents",
         "valid.txt: 7 text documents",

@@ -114,6 +114,6 @@ def test_the_fused_loss_in_several_chunks_against_torch(dtype, monkeypatch):
 
 def test_the_real_command_and_plan_take_the_gpu_unasked():
     config = runs.lm_config({"trainer.cuda_device": ..., "trainer.precision": "bf16"})
-    runs.train_by_command(config, "run")
+    runs.train_by_command(config, "run", fresh=True)
     assert json.loads(Path("run/metrics.json").read_text())["peak_gpu_0_memory_MB"] > 0
     assert plan_from_file("run.json")["memory_bytes"]["activations"] > 0

@@ -87,8 +87,8 @@ def test_a_built_package_has_the_recipes_and_needs_no_flag_for_them():
     subprocess.run(build, check=True, capture_output=True)
     Path("elsewhere").mkdir()
     environment = {**os.environ, "PYTHONPATH": str(Path("built").resolve())}
-    printed = runs.command("recipe", "text_classifier", cwd="elsewhere", env=environment).stdout
-    assert printed == Path("training_config/text_classifier.jsonnet").read_text()
+    result = runs.command("recipe", "text_classifier", cwd="elsewhere", env=environment, fresh=True)
+    assert result.stdout == Path("training_config/text_classifier.jsonnet").read_text()
 
 
 def test_from_a_language_model_to_a_classifier_and_a_tagger():

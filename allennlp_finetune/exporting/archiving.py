@@ -15,6 +15,7 @@ from allennlp.data import Vocabulary
 from allennlp.models import Model, load_archive
 from allennlp.nn.util import read_state_dict
 from tqdm.utils import CallbackIOWrapper
+from xopen import xopen
 
 from allennlp_finetune import console, remote_code
 from allennlp_finetune.atomic import remove
@@ -125,7 +126,8 @@ class Archiver:
         if self._size > _LARGE_BYTES:
             logger.info(f"Archiving {self._size / 1e6:,.0f} MB of weights.")
         # gzip's top level takes many minutes on weights that were once half precision, for little.
-        with _Packer.gzopen(path, "w", compresslevel=1) as packer:
+        compressed = xopen(path, "wb", compresslevel=1, threads=0, format="gz")
+        with compressed, _Packer(mode="w", fileobj=compressed) as packer:
             with console.saving("archiving", self._size) as packer.advance:
                 packer.model_config = json.loads(self._expected[3]) if self._expected else None
                 try:

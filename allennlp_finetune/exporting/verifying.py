@@ -97,10 +97,13 @@ def _compare_weights(model: torch.nn.Module, reloaded: Mapping[str, Tensor]) -> 
 
 def _reload(exportable: Exportable, saved: torch.nn.Module, folder: Path) -> torch.nn.Module:
     """On the CPU, so that the device never holds a second copy."""
-    options = {**load_options(exportable.transformer.dtype), **exportable.hub.keys()}
+    options = load_options(exportable.transformer.dtype)
+    if exportable.auto_class is None:
+        return type(saved).from_pretrained(str(folder), **options)
+    options.update(exportable.hub.keys())
     if saved is not exportable.adapted:
-        return (exportable.auto_class or type(saved)).from_pretrained(str(folder), **options)
-    assert exportable.auto_class and exportable.provenance, "only our own models have adapters"
+        return exportable.auto_class.from_pretrained(str(folder), **options)
+    assert exportable.provenance, "only our own models have adapters"
     if exportable.pipeline:
         options.update(json.loads((folder / HEAD_CONFIG).read_bytes()))
     base = exportable.auto_class.from_pretrained(exportable.provenance.base, **options)

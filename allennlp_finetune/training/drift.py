@@ -47,7 +47,7 @@ class Drift:
 
     @staticmethod
     def _take(weight: Tensor, index: Tensor) -> Tensor:
-        return weight.detach().reshape(-1)[index].float()
+        return weight.detach().reshape(-1).index_select(0, index).float()
 
     @torch.no_grad()
     def measure(self) -> dict[str, float]:

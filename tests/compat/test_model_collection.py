@@ -31,7 +31,9 @@ def test_it_imports_whole_and_a_crf_tagger_trains():
         },
     }
     environment = {**os.environ, "PYTHONPATH": str(FOLDER)}
-    result = runs.train_by_command(runs.classifier_config(changes), "run", env=environment)
+    result = runs.train_by_command(
+        runs.classifier_config(changes), "run", env=environment, fresh=True
+    )
     assert "Plugin allennlp_models available" in result.stderr
     first = json.loads(Path("run/metrics_epoch_0.json").read_text())
     assert runs.metrics("run")["validation_loss"] < first["validation_loss"]

@@ -105,7 +105,10 @@ def test_a_lazy_loader_shuffles_the_whole_corpus():
     assert max(order[:20]) > 300 and min(order[-20:]) < 200
 
 
-@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.current)])
+# A fork server pickles the reader as spawn does, without importing the libraries again.
+@pytest.mark.parametrize(
+    "start_method", ["fork", pytest.param("forkserver", marks=pytest.mark.current)]
+)
 def test_loader_processes_share_the_rows(start_method):
     loader = {"batch_size": 2, "max_instances_in_memory": 4}
 

@@ -34,7 +34,8 @@ def test_the_bottom_has_no_dropout_until_it_thaws(family):
 
     assert repeats("embeddings", "layer.0-1") == [True, True, False]
     assert repeats("embeddings", "layer.0") == [True, False, False]
-    assert repeats("layer.0") == [family == "opt", False, False]  # OPT's embeddings have none
+    has_no_embedding_dropout = family == "opt" and not tiny.IS_CLASSIC
+    assert repeats("layer.0") == [has_no_embedding_dropout, False, False]
 
 
 def test_a_frozen_batch_norm_keeps_its_statistics_and_a_recurrent_layer_its_backward_pass():

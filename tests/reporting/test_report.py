@@ -102,6 +102,7 @@ def test_a_folder_that_is_no_run():
         load_runs([Path()])
 
 
+@pytest.mark.current
 def test_seeds_are_folded_and_differing_settings_are_shown():
     def write(name, seed, rate, accuracy):
         Path(name).mkdir()

@@ -5,6 +5,7 @@ import io
 import json
 
 import pytest
+import transformers
 from allennlp.common.checks import ConfigurationError
 
 from tests import runs, tiny
@@ -112,7 +113,8 @@ def test_the_summary_counts_labels_and_warns_of_what_is_lost_or_odd(caplog):
 def test_tokens_are_the_tokenizers_own(family, text, pair):
     reader = labelled.reader("classifier", family, max_length=12, text_pair_key=pair and "more")
     instance = reader.text_to_instance(text, pair)
-    expected = tiny.tokenizer(family)(text, pair, truncation=True, max_length=12)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.folder(family))
+    expected = tokenizer(text, pair, truncation=True, max_length=12)
     assert {name: instance[name].tensor.tolist() for name in expected} == dict(expected)
 
 
@@ -152,4 +154,5 @@ def test_a_pair_has_the_tokenizers_tokens_and_a_warning_where_they_hide_its_bord
     for more in ("dog", ""):
         found = reader.text_to_instance("a cat", more)["input_ids"].tensor.tolist()
         assert found == tiny.tokenizer(family)("a cat", more)["input_ids"]
-    assert ("between the two texts" in caplog.text) == (family == "gpt2")
+    is_hidden = family == "gpt2" and "token_type_ids" not in reader.tokenizer.model_input_names
+    assert ("between the two texts" in caplog.text) == is_hidden

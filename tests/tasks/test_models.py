@@ -57,6 +57,8 @@ def assert_same(model, batch, loss_of, plain=None):
 
 
 def own_loss(plain, inputs, labels):
+    if plain.config.model_type == "distilbert":
+        inputs.pop("token_type_ids", None)  # the tiny tokenizer is BERT's
     return plain(**inputs, labels=labels).loss
 
 

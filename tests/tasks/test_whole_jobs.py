@@ -109,7 +109,9 @@ def test_an_archive_predicts_raw_lines_in_an_empty_folder():
     shutil.rmtree("base")
     lines = ["the cat", '"the cat"', '{"text": "the cat"}', '{"query": "the cat", "label": "new"}']
     runs.write_lines("empty/inputs", lines)
-    result = runs.command("predict", "model.tar.gz", "inputs", *runs.PLUGIN, cwd="empty")
+    result = runs.command(
+        "predict", "model.tar.gz", "inputs", *runs.PLUGIN, cwd="empty", fresh=True
+    )
     printed = list(filter(None, (result.stdout + result.stderr).splitlines()))
     predictions = [line for line in printed if line.startswith("prediction: ")]
     assert len(predictions) == 4 and len(set(predictions)) == 1

@@ -219,7 +219,9 @@ def test_a_revision_is_loaded_and_its_commit_recorded():
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / revision).write_text(commit)
     config = runs.lm_config({**both(model_name="lab/tiny", revision="old"), **LORA, **ADAPTER})
-    runs.train_by_command(config, "run", env={**os.environ, "HF_HUB_CACHE": os.path.abspath("hub")})
+    runs.train_by_command(
+        config, "run", env={**os.environ, "HF_HUB_CACHE": os.path.abspath("hub")}, fresh=True
+    )
     model = load_archive("run/model.tar.gz").model
     assert (model.transformer.config.n_layer, model.provenance.commit) == (2, "b" * 40)
     assert (
@@ -259,7 +261,7 @@ def test_remote_code_runs_only_if_the_person_at_hand_says_so():
         runs.build(runs.lm_config(both(model_name=base)))
     environment = {**os.environ, "HF_MODULES_CACHE": os.path.abspath("modules")}
     trusting = runs.lm_config({**both(model_name=base, trust_remote_code=True), **EXPORT})
-    runs.train_by_command(trusting, "run", env=environment)
+    runs.train_by_command(trusting, "run", env=environment, fresh=True)
     for gone in (base, "modules"):
         shutil.rmtree(gone)
     os.remove("code_ran")
