@@ -33,16 +33,17 @@ class Turns:
     """The training process's side."""
 
     def __init__(self) -> None:
-        self._started = time.perf_counter()
+        self._started, self._used = time.perf_counter(), time.process_time()
 
     def step_finished(self) -> None:
         on_gpu = torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
         peak = _peak_gpu_memory() if on_gpu else peak_memory()
         result = {"seconds": time.perf_counter() - self._started, "peak": peak}
+        result["processor_seconds"] = time.process_time() - self._used
         print(f"\n{_MARK}{json.dumps(result)}", flush=True)
         if not sys.stdin.readline():
             sys.exit()
-        self._started = time.perf_counter()
+        self._started, self._used = time.perf_counter(), time.process_time()
 
 
 class Contender:

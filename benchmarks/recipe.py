@@ -1,0 +1,92 @@
+"""The shipped classifier and tagger against the Trainer at its best, in score and processor time.
+
+The Trainer's runs take hours, so their results are kept in `trainer_results.jsonl`.
+"""
+
+import argparse
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+from tabulate import tabulate
+
+from benchmarks.task_results import Results, processor
+
+TASKS = ("clinc150-20", "acl_arc", "wnut17")
+SEEDS = (1, 2, 3)
+RATES = ("3e-4", "1e-4")
+#: A cheaper setting this near the best dev score is as good; 5 epochs this far ahead may need 10.
+NEAR, FAR = 0.005, 0.02
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one setting over all seeds. Scores are in points."""
+
+    score: float
+    standard_error: float
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.score:.1f} ± {self.standard_error:.1f} in {self.seconds:.0f} s"
+
+
+def _seeded(command: Sequence[str], seed: int) -> list[str]:
+    return [*command, "--seed", str(seed)]
+
+
+def outcome(results: Results, command: Sequence[str]) -> Outcome:
+    commands = [_seeded(command, seed) for seed in SEEDS]
+    scores = [100 * results.scores(command).test for command in commands]
+    error = statistics.stdev(scores) / math.sqrt(len(scores))
+    return Outcome(statistics.mean(scores), error, statistics.median(results.seconds(commands)))
+
+
+def _trainer(task: str, rate: str, epochs: int) -> list[str]:
+    return ["benchmarks.task_baseline", task, "--rate", rate, "--epochs", str(epochs)]
+
+
+def best_setting(results: Results, task: str) -> tuple[str, int]:
+    """The rate and epochs of the cheapest run near the best dev score, with the first seed."""
+
+    def dev(rate: str, epochs: int) -> float:
+        return results.scores(_seeded(_trainer(task, rate, epochs), SEEDS[0])).dev
+
+    scores = {(rate, epochs): dev(rate, epochs) for epochs in (2, 5) for rate in RATES}
+    rate = max(RATES, key=lambda rate: scores[rate, 5])
+    if scores[rate, 5] - max(scores[other, 2] for other in RATES) > FAR:
+        scores[rate, 10] = dev(rate, 10)
+    near = [setting for setting in scores if scores[setting] >= max(scores.values()) - NEAR]
+    return min(near, key=lambda setting: (setting[1], -scores[setting]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds the tasks' folders")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--only-trainer", action="store_true")
+    parser.add_argument(
+        "--results", type=Path, default="runs/recipe.jsonl", help="ours; delete it after a change"
+    )
+    args = parser.parse_args()
+    theirs = Results(Path(__file__).with_name("trainer_results.jsonl"), args.data)
+    ours = Results(args.results, args.data)
+    rows, ratios = [], []
+    for task in args.tasks:
+        rate, epochs = best_setting(theirs, task)
+        baseline = outcome(theirs, _trainer(task, rate, epochs))
+        rows.append([task, f"{rate}, {epochs} epochs", str(baseline)])
+        if not args.only_trainer:
+            recipe = outcome(ours, ["benchmarks.task_recipe", task])
+            ratios.append(baseline.seconds / recipe.seconds)
+            rows[-1] += [str(recipe), f"{ratios[-1]:.2f}x"]
+    print(tabulate(rows, ["Task", "Its setting", "Trainer", "Ours", "Speed"], "github"))
+    print(f"Test scores with their standard errors, and median times on {processor()}.")
+    if ratios:
+        print(f"The geometric mean of the speeds is {statistics.geometric_mean(ratios):.2f}x.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Runs the accuracy benchmarks' commands, and keeps their results so that none runs twice."""
+
+import json
+import platform
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Sequence
+
+from benchmarks.tasks import on_one_thread
+
+
+@dataclass(frozen=True)
+class Result:
+    #: The module and its arguments, less the data's folder.
+    command: list[str]
+    processor: str
+    dev: float
+    test: float
+    seconds: float
+
+
+def processor() -> str:
+    described = Path("/proc/cpuinfo")
+    found = described.exists() and re.search(r"model name\s*: (.+)", described.read_text())
+    return found[1] if found else platform.processor()
+
+
+class Results:
+    """A JSON Lines file. Several processes may add to it at once."""
+
+    def __init__(self, path: Path, data: Path) -> None:
+        self._path, self._data = path, data
+
+    def _kept(self, command: Sequence[str]) -> list[Result]:
+        lines = self._path.read_text().splitlines() if self._path.exists() else []
+        results = (Result(**json.loads(line)) for line in lines)
+        return [result for result in results if result.command == list(command)]
+
+    def _run(self, command: Sequence[str]) -> Result:
+        print("Running", *command, file=sys.stderr, flush=True)
+        module, *arguments = command
+        line = [sys.executable, "-m", module, str(self._data), *arguments]
+        done = subprocess.run(line, env=on_one_thread(), capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr[-3000:])
+        found = json.loads(done.stdout.splitlines()[-1])
+        scores = round(found["dev"], 4), round(found["test"], 4)
+        result = Result(list(command), processor(), *scores, round(found["seconds"], 1))
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "a") as file:
+            file.write(json.dumps(asdict(result)) + "\n")
+        return result
+
+    def scores(self, command: Sequence[str]) -> Result:
+        """From any processor, since another one only rounds differently."""
+        return (self._kept(command) or [self._run(command)])[0]
+
+    def seconds(self, commands: Sequence[Sequence[str]]) -> list[float]:
+        """The times that commands of equal work took on this processor: at least one."""
+        here = [
+            r for command in commands for r in self._kept(command) if r.processor == processor()
+        ]
+        return [result.seconds for result in here or [self._run(commands[0])]]
