@@ -14,7 +14,8 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_LIBRARIES = ["allennlp.commands", "peft", "transformers.models.gpt2.modeling_gpt2"]
+_LIBRARIES = ["allennlp.commands", "allennlp.fairness", "peft"]
+_LIBRARIES += [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2")]
 _CONTEXT.set_forkserver_preload(_LIBRARIES)
 
 

@@ -1,7 +1,7 @@
 """Two CPU workers on loopback, through the real command."""
 
 import os
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -60,20 +60,13 @@ def test_a_language_model_on_two_nodes_equals_one_worker():
     nodes = {"cuda_devices": [-1], "num_nodes": 2, "primary_port": find_open_port()}
     config = uneven(runs.lm_config, {**split(2, 2), **TWO_WORKERS, "distributed": nodes})
     config["trainer"]["callbacks"].append({"type": "export_transformer"})
-    processes = [
-        subprocess.Popen(
-            [runs.ALLENNLP, *runs.train_arguments(config, f"node{rank}"), *SABOTEUR]
-            + ["--node-rank", str(rank)],
-            env=ENVIRONMENT,
-            stdout=subprocess.DEVNULL,
-        )
-        for rank in (0, 1)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.terminate()
+
+    def train(rank):
+        flags = [*SABOTEUR, "--node-rank", rank]
+        runs.train_by_command(config, f"node{rank}", *flags, env=ENVIRONMENT)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(train, (0, 1)))
     assert_equals_one_worker(runs.lm_config, "node0")
     assert_workers_agree_and_thawed("node0", "h.1.", "node1")
     for node in ("node0", "node1"):

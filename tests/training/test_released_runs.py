@@ -24,7 +24,11 @@ def test_the_same_config_gives_the_same_weights(kind, recover, steps_run, monkey
     if recover:
         shutil.copytree(kind, "run")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    runs.train(config, recover=recover, include_package=["tests.counting"])
+    if "distributed" in config:
+        flags = ["--include-package", "tests.counting", *["--recover"] * recover]
+        runs.train_by_command(config, "run", *flags)
+    else:
+        runs.train(config, recover=recover)
     last, released = runs.last_weights("run"), runs.weights(kind, "last.th")
     if OMITTED in last:  # frozen weights must have the released ones' checksums
         fill_omitted(last, "", released, kind)
