@@ -49,6 +49,7 @@ from allennlp_finetune.training.loop.progress_bar import ProgressBar
 from allennlp_finetune.training.loop.seeding import derive_seed
 from allennlp_finetune.training.loop.signals import Stops
 from allennlp_finetune.training.loop.state import TrainingState
+from allennlp_finetune.training.loop.table_rows import TableRows, tables_of
 from allennlp_finetune.training.loop.weighting import Totals
 from allennlp_finetune.training.parallel import parallel_of
 from allennlp_finetune.training.recorder import RunRecorder
@@ -170,6 +171,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self._validates_first = validate_first
         self._speedups = speedups and allows_speedups(model)
         self._is_adam_fused = tune(model, optimizer, self._speedups)
+        self._table_rows = TableRows(
+            [] if self._needs_dense_gradients else tables_of(model, optimizer)
+        )
         #: What the gradients have yet to be multiplied by, when `rescale_gradients` is called.
         self._gradient_factor = 1.0
         # Masks must be the same on every worker, and the config's seeds decide them.
@@ -334,6 +338,11 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
 
     def rescale_gradients(self) -> Optional[float]:
         return step.rescale(self)
+
+    @property
+    def _needs_dense_gradients(self) -> bool:
+        is_plain = self._is_adam_fused and self._folds_gradient_factor and not self._distributed
+        return not is_plain or self._grad_clipping is not None or self._scaler is not None
 
     @property
     def _folds_gradient_factor(self) -> bool:

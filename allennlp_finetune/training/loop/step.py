@@ -53,7 +53,8 @@ def _forward_and_backward(
     trainer: "FinetuneTrainer", batch: MicroBatch, weights: StepWeights
 ) -> Outputs:
     _seed(trainer, batch)
-    outputs = forward(trainer, batch, for_training=True)
+    with trainer._table_rows.sparse_lookups():
+        outputs = forward(trainer, batch, for_training=True)
     if outputs.get("loss") is None:
         raise RuntimeError("The model's output has no 'loss', so it cannot train.")
     factor = weights.add(outputs["loss"], batch_weight(batch.tensors, outputs) * batch.share)
@@ -110,7 +111,7 @@ def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[flo
         if scheduler is not None:
             scheduler.step_batch(number)
     if scaler is None:
-        trainer.optimizer.step()
+        trainer._table_rows.step(trainer.optimizer)
     else:
         scaler.step(trainer.optimizer)
         scaler.update()
