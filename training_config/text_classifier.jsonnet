@@ -8,20 +8,27 @@ local data = 'data/docstrings.jsonl';
   // Two sides of one file. Two files work as well.
   train_data_path: data + '#train',
   validation_data_path: data + '#validation',
-  model: encoder,
+  model: encoder { label_smoothing: 0.1 },
   data_loader: { batch_sampler: { type: 'bucket', batch_size: 16 } },
+  validation_data_loader: { batch_sampler: { type: 'bucket', batch_size: 64 } },
   trainer: {
     type: 'finetune',
-    num_epochs: 3,
+    num_epochs: 4,
     grad_norm: 1.0,
+    cache_frozen: true,  // what is frozen runs once for each row
     optimizer: {
       type: 'transformer',
-      base: { type: 'adamw', lr: 3e-3, weight_decay: 0.01 },  // the new head
-      embeddings_lr: 1e-4,
-      encoder_lr: 1e-4,
+      base: { type: 'adamw', lr: 5e-3, weight_decay: 0.01 },  // the new head
+      encoder_lr: 3e-4,
+      // The embeddings and the lowest third of the blocks stay frozen.
+      embeddings_lr: 0.0,
+      layer_fix_ratio: 0.34,
       no_decay: true,
     },
-    learning_rate_scheduler: { type: 'cosine_annealing', warmup_ratio: 0.1 },
-    callbacks: [{ type: 'export_transformer' }],  // <run>/transformer, for transformers.pipeline
+    learning_rate_scheduler: { type: 'cosine_annealing' },
+    callbacks: [
+      { type: 'gradual_unfreeze', schedule: ['body'], warmup_steps: 50 },  // the head has the first epoch alone
+      { type: 'export_transformer' },  // <run>/transformer, for transformers.pipeline
+    ],
   },
 }
