@@ -9,8 +9,9 @@ local data = 'data/entities.conll';
   train_data_path: data + '#train',
   validation_data_path: data + '#validation',
   model: encoder { label_smoothing: 0.1 },
-  data_loader: { batch_sampler: { type: 'bucket', batch_size: 16 } },
-  validation_data_loader: { batch_sampler: { type: 'bucket', batch_size: 64 } },
+  // Enough noise to vary the batches. The default, 0.1, adds up to a tenth in padding.
+  data_loader: { batch_sampler: { type: 'bucket', batch_size: 16, padding_noise: 0.02 } },
+  validation_data_loader: { batch_sampler: { type: 'bucket', batch_size: 64, padding_noise: 0 } },
   trainer: {
     type: 'finetune',
     num_epochs: 4,
