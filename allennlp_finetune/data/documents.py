@@ -31,6 +31,11 @@ class Piece(NamedTuple):
     lead: int = 0
 
 
+# A `Piece` as a plain tuple, which the garbage collector stops tracking. Batches of named ones
+# set off full collections, which slow the reading of a file of short lines.
+_Held = tuple[str, bool, Optional[int], Optional[Sequence[Span]], Optional[bool], int]
+
+
 class Encoded(NamedTuple):
     """A stretch of the token stream, and the documents that end in it."""
 
@@ -46,10 +51,10 @@ def split_marks(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_target, tokens, ~tokens), is_target
 
 
-def _next_batch(pieces: Iterator[Piece]) -> list[Piece]:
+def _next_batch(pieces: Iterator[Piece]) -> list[_Held]:
     batch, size = [], 0
     for piece in itertools.islice(pieces, _BATCH_PIECES):
-        batch.append(piece)
+        batch.append(piece[:])
         size += len(piece.text)
         if size >= _BATCH_CHARACTERS:
             break
@@ -97,9 +102,10 @@ class DocumentEncoder:
             marked[low:high] = ids[low:high]
         return marked
 
-    def _tokens(self, batch: list[Piece]) -> list[list[int]]:
-        if batch[0].spans is None:
-            return self.text.encode([piece.text for piece in batch])
+    def _tokens(self, held: Sequence[_Held]) -> Iterable[list[int]]:
+        if Piece(*held[0]).spans is None:
+            return self.text.encode_each([piece[0] for piece in held])
+        batch = [Piece(*piece) for piece in held]
         tokens: list[list[int]] = [[]] * len(batch)
         for parses in {piece.parses for piece in batch}:
             own = [index for index, piece in enumerate(batch) if piece.parses == parses]
@@ -118,18 +124,19 @@ class DocumentEncoder:
                 tokens = tokens[: -len(closing)]
         return tokens
 
-    def encode_batch(self, batch: list[Piece]) -> Encoded:
+    def encode_batch(self, batch: Sequence[_Held]) -> Encoded:
         stream: list[int] = []
         ends, lines = [], []
         may_spell_frame = self.text.parses_special_tokens
         for piece, tokens in zip(batch, self._tokens(batch)):
-            if piece.is_first:
+            _, is_first, line, _, _, _ = piece
+            if is_first:
                 stream += self.before
-            stream += self._unframed(piece, tokens) if may_spell_frame else tokens
-            if piece.line is not None:
+            stream += self._unframed(Piece(*piece), tokens) if may_spell_frame else tokens
+            if line is not None:
                 stream += self.after
                 ends.append(len(stream))
-                lines.append(piece.line)
+                lines.append(line)
         return Encoded(np.fromiter(stream, dtype=np.int32, count=len(stream)), ends, lines)
 
     def encode(self, pieces: Iterator[Piece]) -> Iterator[Encoded]:

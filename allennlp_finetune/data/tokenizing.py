@@ -88,16 +88,17 @@ class TextEncoder:
         return [token for token, _ in result], [span for _, span in result]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(self.encode_each(texts))
+
+    def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """One text's ids at a time: thousands of live lists set off full garbage collections."""
         parses = self.parses_special_tokens
-        encoded = [self._ids(e, parses) for e in self._run(texts, parses, with_offsets=False)]
-        if not parses and self.special_pattern.search("\n".join(texts)):
-            encoded = [
-                self._spelled_out(ids, [(0, 0)] * len(ids))[0]
-                if self.special_pattern.search(text)
-                else ids
-                for text, ids in zip(texts, encoded)
-            ]
-        return encoded
+        is_suspect = not parses and self.special_pattern.search("\n".join(texts))
+        for text, encoding in zip(texts, self._run(texts, parses, with_offsets=False)):
+            ids = self._ids(encoding, parses)
+            if is_suspect and self.special_pattern.search(text):
+                ids = self._spelled_out(ids, [(0, 0)] * len(ids))[0]
+            yield ids
 
     def encode_with_offsets(
         self, texts: Sequence[str], parses: Optional[bool] = None
