@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
 # A `Piece` as a plain tuple, which the garbage collector stops tracking. Batches of named ones
 # set off full collections, which slow the reading of a file of short lines.
-_Held = tuple[str, bool, Optional[int], Optional[Sequence[Span]], Optional[bool], int]
+PlainPiece = tuple[str, bool, Optional[int], Optional[Sequence[Span]], Optional[bool], int]
 
 
 class Encoded(NamedTuple):
@@ -51,11 +51,11 @@ def split_marks(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_target, tokens, ~tokens), is_target
 
 
-def _next_batch(pieces: Iterator[Piece]) -> list[_Held]:
+def _next_batch(pieces: Iterator[PlainPiece]) -> list[PlainPiece]:
     batch, size = [], 0
     for piece in itertools.islice(pieces, _BATCH_PIECES):
         batch.append(piece[:])
-        size += len(piece.text)
+        size += len(piece[0])
         if size >= _BATCH_CHARACTERS:
             break
     return batch
@@ -102,7 +102,7 @@ class DocumentEncoder:
             marked[low:high] = ids[low:high]
         return marked
 
-    def _tokens(self, held: Sequence[_Held]) -> Iterable[list[int]]:
+    def _tokens(self, held: Sequence[PlainPiece]) -> Iterable[list[int]]:
         if Piece(*held[0]).spans is None:
             return self.text.encode_each([piece[0] for piece in held])
         batch = [Piece(*piece) for piece in held]
@@ -124,7 +124,7 @@ class DocumentEncoder:
                 tokens = tokens[: -len(closing)]
         return tokens
 
-    def encode_batch(self, batch: Sequence[_Held]) -> Encoded:
+    def encode_batch(self, batch: Sequence[PlainPiece]) -> Encoded:
         stream: list[int] = []
         ends, lines = [], []
         may_spell_frame = self.text.parses_special_tokens
@@ -139,7 +139,7 @@ class DocumentEncoder:
                 lines.append(line)
         return Encoded(np.fromiter(stream, dtype=np.int32, count=len(stream)), ends, lines)
 
-    def encode(self, pieces: Iterator[Piece]) -> Iterator[Encoded]:
+    def encode(self, pieces: Iterator[PlainPiece]) -> Iterator[Encoded]:
         """Two batches at a time, so that the tokenizer is busy while Python handles the other."""
         self.text.encode([])  # builds the tokenizer, which in another thread takes more memory
         with ThreadPoolExecutor(2) as threads:

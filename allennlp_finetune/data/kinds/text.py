@@ -5,12 +5,13 @@ from typing import Iterable, Iterator, Optional
 import numpy as np
 from allennlp.common.util import JsonDict
 
-from allennlp_finetune.data.documents import DocumentEncoder, Encoded, Piece
+from allennlp_finetune.data.documents import DocumentEncoder, Encoded, Piece, PlainPiece
 from allennlp_finetune.data.kinds.base import RowOptions
 from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Frame, Layout, Windows
 from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS
 
 
 class TextKind:
@@ -37,17 +38,24 @@ class TextKind:
     def is_empty(self, fields: JsonDict) -> bool:
         return isinstance(fields["text"], str) and not fields["text"].strip()
 
-    def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
+    def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[PlainPiece]:
+        encoder = self._framing.text
+        parses = encoder.parses_special_tokens
         for line, _, fields in records:
             text = fields["text"]
+            if isinstance(text, str) and len(text) <= PIECE_CHARACTERS and not parses:
+                # A file may have millions of short lines, which need no cutting or trimming.
+                note_spelled_tokens(text, encoder, notes)
+                yield text, True, line, None, None, 0
+                continue
             whole, blocks = (text, None) if isinstance(text, str) else ("", text)
             for piece in self._encoder.cut(Piece(whole, True, line), blocks):
-                if self._framing.text.parses_special_tokens:
+                if parses:
                     edges = piece.is_first, piece.line is not None
                     piece = piece._replace(
                         text=self._framing.without_outer_space(piece.text, *edges)
                     )
-                note_spelled_tokens(piece.text, self._framing.text, notes)
+                note_spelled_tokens(piece.text, encoder, notes)
                 yield piece
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
