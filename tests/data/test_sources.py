@@ -331,6 +331,27 @@ def test_json_is_read_alike_at_any_block_size(values, block, as_array):
     assert found == list(enumerate(values, 1))
 
 
+@given(
+    lines=st.lists(st.tuples(st.booleans(), st.text("a é\u2028", max_size=6)), min_size=1),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    end=st.sampled_from(["", "\x1a"]),
+    encoding=st.sampled_from(["utf-8", "utf-16"]),
+    block=st.integers(9, 40),
+)
+def test_a_whole_file_is_read_alike_at_any_block_size(lines, newline, end, encoding, block):
+    saved = newline.join("\ufeff" * is_joined + line for is_joined, line in lines) + end
+    whole = plain_text.WholeFile(Path(write("a.txt", saved.encode(encoding))), None)
+    with replaced(plain_text, "_BLOCK_CHARACTERS", block):
+        assert "".join(whole) == "\n".join(line for _, line in lines).rstrip("\n")
+
+
+@pytest.mark.parametrize("fault, problem", [(b"\xe9", "bytes that are not"), (b"\0", "a NUL byte")])
+def test_a_fault_deep_in_a_whole_file_gives_its_line(fault, problem):
+    path = write("a.txt", b"the cat\n" * 30_000 + b"caf" + fault + b" au lait\nthe dog\n")
+    with pytest.raises(DataError, match=f"line 30001: it has {problem}"):
+        "".join(plain_text.WholeFile(Path(path), None))
+
+
 @pytest.mark.parametrize("text", ["a\rb\rc", "你好 世界", "ΑΒΓ δεζ", "今天天气很好\n上山\n"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_the_byte_order_of_a_short_text_with_no_mark(text, encoding):

@@ -3,7 +3,8 @@
 import io
 import os
 import re
-from contextlib import contextmanager
+from collections import deque
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterator, Optional
 
@@ -76,6 +77,21 @@ def read_pieces(path: Path, encoding: Optional[str], longest: int) -> Iterator[t
             sound = error.object[: error.start].decode(error.encoding, "ignore")
             number += len(re.findall(r"\r\n?|\n", sound))
             raise data_error(path, number, f"it has bytes that are {advice}") from None
+
+
+def read_blocks(path: Path, encoding: Optional[str], size: int) -> Iterator[str]:
+    """The text of `read_pieces`, many lines at a time, which is faster where none is numbered."""
+    with _decompressed(path) as file, suppress(UnicodeDecodeError):
+        text = io.TextIOWrapper(file, _encoding_of(first_bytes(path), encoding))
+        while "\0" not in (block := text.read(size) + (rest := text.readline(size))):
+            is_last = len(rest) < size and not rest.endswith("\n")
+            block = block.removesuffix("\x1a") if is_last else block
+            yield re.sub("(?m)^\ufeff+", "", block) if "\ufeff" in block else block
+            if is_last:
+                return
+    # The file has a fault, and reading it by line raises the error that says where.
+    deque(read_pieces(path, encoding, size), maxlen=0)
+    raise data_error(path, None, "it changed while it was read. Run again once it is written.")
 
 
 def read_lines(path: Path, encoding: Optional[str], advice: str) -> Iterator[tuple[int, str]]:

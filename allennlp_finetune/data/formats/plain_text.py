@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Iterator, Optional, Union
 
 from allennlp_finetune.data.errors import MAX_RECORD_CHARACTERS, too_large
-from allennlp_finetune.data.formats.decoding import read_lines, read_pieces
+from allennlp_finetune.data.formats.decoding import read_blocks, read_lines
 
 DOCUMENTS = ("line", "paragraph", "file")
 _BLOCK_CHARACTERS = 2**16
@@ -21,17 +21,13 @@ class WholeFile:
     encoding: Optional[str]
 
     def __iter__(self) -> Iterator[str]:
-        block, held = "", 0
-        for _, piece in read_pieces(self.path, self.encoding, _BLOCK_CHARACTERS):
-            text = piece.removesuffix("\n")
+        held = 0
+        for block in read_blocks(self.path, self.encoding, _BLOCK_CHARACTERS):
+            text = block.rstrip("\n")
             if text:
-                block += "\n" * held + text
+                yield "\n" * held + text
                 held = 0
-            held += len(piece) - len(text)
-            if len(block) >= _BLOCK_CHARACTERS:
-                yield block
-                block = ""
-        yield block
+            held += len(block) - len(text)
 
 
 def _paragraphs(lines: Iterator[tuple[int, str]], path: Path) -> Iterator[tuple[int, str]]:
