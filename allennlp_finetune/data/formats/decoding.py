@@ -51,6 +51,13 @@ def _encoding_of(start: bytes, given: Optional[str]) -> str:
     return best.encoding.replace("_", "-") if best else "utf-8"
 
 
+def _without_marks(text: str, is_last: bool) -> str:
+    """Files that were joined keep their byte order marks, and DOS marks a file's end."""
+    if is_last:
+        text = text.removesuffix("\x1a")
+    return re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
+
+
 def read_pieces(path: Path, encoding: Optional[str], longest: int) -> Iterator[tuple[int, str]]:
     """(line number, text). A piece is a line with its newline, or a part of a longer line.
 
@@ -70,8 +77,7 @@ def read_pieces(path: Path, encoding: Optional[str], longest: int) -> Iterator[t
                     problem = f"it has a NUL byte, so it is binary data or {advice}"
                     raise data_error(path, number, problem)
                 is_last = len(piece) < longest and piece[-1] != "\n"
-                # Files that were joined keep their byte order marks, and DOS marks a file's end.
-                yield number, (piece.removesuffix("\x1a") if is_last else piece).lstrip("\ufeff")
+                yield number, _without_marks(piece, is_last)
                 number += piece[-1] == "\n"
         except UnicodeDecodeError as error:
             sound = error.object[: error.start].decode(error.encoding, "ignore")
@@ -83,10 +89,13 @@ def read_blocks(path: Path, encoding: Optional[str], size: int) -> Iterator[str]
     """The text of `read_pieces`, many lines at a time, which is faster where none is numbered."""
     with _decompressed(path) as file, suppress(UnicodeDecodeError):
         text = io.TextIOWrapper(file, _encoding_of(first_bytes(path), encoding))
-        while "\0" not in (block := text.read(size) + (rest := text.readline(size))):
-            is_last = len(rest) < size and not rest.endswith("\n")
-            block = block.removesuffix("\x1a") if is_last else block
-            yield re.sub("(?m)^\ufeff+", "", block) if "\ufeff" in block else block
+        while True:
+            block, rest_of_line = text.read(size), text.readline(size)
+            block += rest_of_line
+            if "\0" in block:
+                break
+            is_last = len(rest_of_line) < size and not rest_of_line.endswith("\n")
+            yield _without_marks(block, is_last)
             if is_last:
                 return
     # The file has a fault, and reading it by line raises the error that says where.
