@@ -16,6 +16,7 @@ from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.modeling.relabelling import is_in_head
 from allennlp_finetune.modeling.ties import correct_declared_tie
 from allennlp_finetune.pretrained import TokenizerSource, text_config, unloadable
+from allennlp_finetune.traversal import modules_in
 
 logger = logging.getLogger(__name__)
 
@@ -199,7 +200,7 @@ def embed_new_tokens(
 
 def is_checkpointing(transformer: PreTrainedModel) -> bool:
     """transformers' own property has changed its name, and warns under the old one."""
-    return any(getattr(part, "gradient_checkpointing", False) for part in transformer.modules())
+    return any(vars(part).get("gradient_checkpointing") for part in modules_in(transformer))
 
 
 def enable_gradient_checkpointing(transformer: PreTrainedModel) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from allennlp_finetune.planning.anatomy import Anatomy
 
-_SAMPLE_SIZE = 2**14
+# A large matrix is an embedding table, of which few rows may move, so it gets the larger sample.
+_FEWEST_SAMPLED, _MOST_SAMPLED, _SHARE_SAMPLED = 2**12, 2**14, 1 / 512
 
 
 def _lora_change(module: torch.nn.Module) -> float:
@@ -40,7 +41,8 @@ class Drift:
                     self._adapters[part.name].add(model.get_submodule(name.partition(".lora_")[0]))
                     continue
                 size = weight.numel()
-                places = random.integers(size, size=_SAMPLE_SIZE) if size > _SAMPLE_SIZE else None
+                count = int(np.clip(size * _SHARE_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED))
+                places = random.integers(size, size=count) if size > _MOST_SAMPLED else None
                 index = torch.arange(size) if places is None else torch.from_numpy(np.sort(places))
                 index = index.to(weight.device)
                 self._samples[part.name].append((weight, index, self._take(weight, index)))
@@ -56,7 +58,7 @@ class Drift:
             moved, size = sum(map(_lora_change, self._adapters[part])), 0.0
             for weight, index, start in samples:
                 coverage = weight.numel() / max(1, len(index))
-                moved += float((self._take(weight, index) - start).square().sum()) * coverage
-                size += float(start.square().sum()) * coverage
+                moved += float(torch.dist(self._take(weight, index), start)) ** 2 * coverage
+                size += float(start.dot(start)) * coverage
             distances[part] = math.sqrt(moved / (size or 1.0))
         return distances

@@ -20,6 +20,7 @@ from allennlp_finetune.modeling.heads import Head
 from allennlp_finetune.modeling.objectives import NO_TARGET
 from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.modeling.relabelling import Labels
+from allennlp_finetune.modeling.speedups.linear import onednn_products
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.tasks.example import LABELS, Example
 from allennlp_finetune.modeling.tasks.metrics import TaskMetrics
@@ -183,13 +184,16 @@ class TaskModel(TransformerModel):
         """`is_read` marks the positions that the head may read."""
         self._speed_up()
         self.check_length(ids.size(1))
-        if self._ignores_padding:
-            # A block that is recomputed during the backward pass would miss the hooks.
-            is_recomputed = self.training and loading.is_checkpointing(self.transformer)
-            layers = self._prunable if self.speedups and not is_recomputed else []
-            with only_at(self.transformer, layers, is_read):
-                return self._run(ids, mask, types)
-        # Rows of one length go together, so that a row's result is the same in any batch.
+        if not self._ignores_padding:
+            return self._run_by_length(ids, mask, types)
+        # A block that is recomputed during the backward pass would miss the speed-ups.
+        if not self.speedups or (self.training and loading.is_checkpointing(self.transformer)):
+            return self._run(ids, mask, types)
+        with only_at(self.transformer, self._prunable, is_read), onednn_products(self.transformer):
+            return self._run(ids, mask, types)
+
+    def _run_by_length(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
+        """Rows of one length go together, so that a row's result is the same in any batch."""
         lengths, parts = mask.sum(1), []
         for length in lengths.unique().tolist():
             own = lengths == length, slice(0, length)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_finetune.copies import tensors_in, twin
+from allennlp_finetune.modeling.speedups.linear import onednn_products
 from allennlp_finetune.training.freezing.rows import Call
 
 
@@ -23,8 +24,8 @@ class EnoughComputed(Exception):
 
 
 class Bottom:
-    def __init__(self, transformer: nn.Module, block_paths: Sequence[str]) -> None:
-        self.transformer, self._paths = transformer, block_paths
+    def __init__(self, transformer: nn.Module, block_paths: Sequence[str], speedups: bool) -> None:
+        self.transformer, self._paths, self._speedups = transformer, block_paths, speedups
         #: It shares the weights. No hook of the training pass, and no dropout, reaches it.
         self.twin = twin(transformer)
         self._blocks = [transformer.get_submodule(path) for path in block_paths]
@@ -43,6 +44,8 @@ class Bottom:
                 raise EnoughComputed
 
         with ExitStack() as stack, suppress(EnoughComputed):
+            if self._speedups:
+                stack.enter_context(onednn_products(self.twin))
             for boundary in boundaries:
                 block = self.twin.get_submodule(self._paths[boundary - 1])
                 stack.enter_context(block.register_forward_hook(functools.partial(note, boundary)))

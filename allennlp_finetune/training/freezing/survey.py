@@ -88,7 +88,7 @@ def _planned_boundaries(trainer: GradientDescentTrainer, anatomy: Anatomy) -> di
     return steps_at
 
 
-def _bottom_of(model: nn.Module, anatomy: Anatomy) -> Bottom:
+def _bottom_of(model: nn.Module, anatomy: Anatomy, speedups: bool) -> Bottom:
     if not hasattr(Tensor, "nbytes"):
         raise CannotCache("it needs torch 2.1 or later")
     if isinstance(model, TransformerLanguageModel):
@@ -101,7 +101,7 @@ def _bottom_of(model: nn.Module, anatomy: Anatomy) -> Bottom:
     paths = [path.removeprefix(f"{prefix}.") for path in anatomy.block_paths]
     if not paths or len(paths) != len(set(anatomy.block_paths.values())):
         raise CannotCache(f"the blocks of {type(transformer).__name__} are not a module each")
-    return Bottom(transformer, paths)
+    return Bottom(transformer, paths, speedups)
 
 
 @contextmanager
@@ -219,7 +219,7 @@ def _check(model: nn.Module, found: Survey, batch: TensorDict) -> None:
 def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
     """`limit` is in bytes. Every worker must call this."""
     model, anatomy = trainer.model, find_anatomy(trainer.model)
-    bottom = _bottom_of(model, anatomy)
+    bottom = _bottom_of(model, anatomy, getattr(trainer, "_speedups", False))
     steps_at = _planned_boundaries(trainer, anatomy)
     with _leaving_no_trace(trainer):
         batch = next(_batches(trainer.data_loader, _PROBED_INSTANCES), None)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from allennlp_finetune.training.optimizer import inner_optimizers
+from allennlp_finetune.traversal import weights_in
 
 
 def gradient_values(model: torch.nn.Module) -> list[Tensor]:
     """Every gradient as a dense tensor that can be scaled in place."""
     values = []
-    for parameter in model.parameters():
+    for parameter in weights_in(model):
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
             values.append(parameter.grad._values())
