@@ -33,6 +33,9 @@ from allennlp_finetune.training.unfreeze import current_stage, warmup_factors
 _STEP_LINES = 2000
 _PART_LINES = 100
 _ASSUMED_STEPS = 20000
+# Measuring the parts takes as long as a short step, so a short run does it less often.
+_FEWEST_PART_LINES = 25
+_PART_INTERVAL = 20
 
 
 @register(TrainerCallback, "record_run")
@@ -113,7 +116,8 @@ class RunRecorder(CheckedKeys, AttachedCallback):
                 tokens = sum(map(input_tokens, batch_inputs)) * trainer._world_size
                 speed = tokens / (self._last_step_ended - began)
             self._write("step", loss=batch_metrics["batch_loss"], tokens_per_second=speed)
-        if step in (1, total) or step % math.ceil(total / _PART_LINES) == 0:
+        shortest = min(_PART_INTERVAL, total // _FEWEST_PART_LINES)
+        if step in (1, total) or step % max(shortest, math.ceil(total / _PART_LINES)) == 0:
             self._write_parts()
         self._write_new_stage()
 

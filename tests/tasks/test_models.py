@@ -229,3 +229,29 @@ def test_the_last_block_runs_only_where_the_head_reads(task, family):
     assert sum(count <= 0.75 * positions for count in rows) >= 4
     model.speedups = False
     torch.testing.assert_close(found, model(**batch)["logits"])
+
+
+@pytest.mark.parametrize(
+    "family, activation",
+    [("bert", "intermediate_act_fn"), ("llama", "act_fn"), ("distilbert", "activation")],
+)
+def test_the_last_activation_runs_only_where_the_head_reads(family, activation):
+    model, batch = labelled.model_and_batch("single_label", family)
+    *_, last = (part for name, part in model.named_modules() if name.endswith(f".{activation}"))
+    rows = []
+    last.register_forward_hook(lambda _, args, __: rows.append(args[0][..., 0].numel()))
+    found = model(**batch)["logits"]
+    assert rows[-1] <= 3 * len(found) < batch["input_ids"].numel()
+    model.speedups = False
+    torch.testing.assert_close(found, model(**batch)["logits"])
+
+
+def test_an_activation_that_needs_the_batchs_shape_keeps_it(monkeypatch):
+    def forward(self, states):
+        return self.dense(states).relu().view(*states.shape[:2], -1)
+
+    monkeypatch.setattr(transformers.models.bert.modeling_bert.BertIntermediate, "forward", forward)
+    model, batch = labelled.model_and_batch("single_label", "bert")
+    found = model(**batch)["logits"]
+    model.speedups = False
+    torch.testing.assert_close(found, model(**batch)["logits"])

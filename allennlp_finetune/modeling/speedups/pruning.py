@@ -1,7 +1,7 @@
 """Past the last attention, positions do not mix, so only those with a target need computing."""
 
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, Mapping, Optional, Sequence
+from typing import Any, Collection, Iterator, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -56,13 +56,27 @@ def find_prunable(transformer: PreTrainedModel, inputs: Mapping[str, Tensor]) ->
     return [name for name, positions in needed.items() if positions == [watched]]
 
 
+def widest(transformer: PreTrainedModel, layers: Sequence[str]) -> list[str]:
+    """Of these layers, those that open a feed-forward network, by the look of their shapes."""
+    modules = {name: transformer.get_submodule(name) for name in layers}
+    shapes = {name: m.weight.shape for name, m in modules.items() if type(m) is torch.nn.Linear}
+    most = max((inputs for outputs, inputs in shapes.values() if inputs > outputs), default=0)
+    return [name for name, (outputs, inputs) in shapes.items() if outputs >= most > inputs]
+
+
 @contextmanager
-def only_at(transformer: Any, layers: Sequence[str], is_needed: Tensor) -> Iterator[None]:
-    """Have these layers compute the rows where `is_needed`, and give zeros elsewhere."""
+def only_at(
+    transformer: Any, layers: Sequence[str], is_needed: Tensor, inner: Collection[str] = ()
+) -> Iterator[None]:
+    """Have these layers compute the rows where `is_needed`, and give zeros elsewhere.
+
+    The `inner` ones give only those rows, so that the activation before the next has no more.
+    """
     rows = is_needed.flatten().nonzero()[:, 0]
 
     def gather(module: Any, args: tuple[Tensor]) -> Tensor:
-        return args[0].flatten(0, 1).index_select(0, rows)
+        is_gathered = args[0].dim() == 2
+        return args[0] if is_gathered else args[0].flatten(0, 1).index_select(0, rows)
 
     def scatter(module: Any, args: Any, output: Tensor) -> Tensor:
         whole = output.new_zeros(is_needed.numel(), output.size(-1)).index_copy_(0, rows, output)
@@ -70,7 +84,9 @@ def only_at(transformer: Any, layers: Sequence[str], is_needed: Tensor) -> Itera
 
     with ExitStack() as stack:
         if 0 < len(rows) <= _MOST_POSITIONS_KEPT * is_needed.numel():
-            for layer in map(transformer.get_submodule, layers):
+            for name in layers:
+                layer = transformer.get_submodule(name)
                 stack.enter_context(layer.register_forward_pre_hook(gather))
-                stack.enter_context(layer.register_forward_hook(scatter))
+                if name not in inner:
+                    stack.enter_context(layer.register_forward_hook(scatter))
         yield

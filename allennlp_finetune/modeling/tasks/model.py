@@ -21,7 +21,7 @@ from allennlp_finetune.modeling.objectives import NO_TARGET
 from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.modeling.relabelling import Labels
 from allennlp_finetune.modeling.speedups.linear import onednn_products
-from allennlp_finetune.modeling.speedups.pruning import only_at
+from allennlp_finetune.modeling.speedups.pruning import only_at, widest
 from allennlp_finetune.modeling.tasks.example import LABELS, Example
 from allennlp_finetune.modeling.tasks.metrics import TaskMetrics
 from allennlp_finetune.pretrained import TokenizerSource, text_config
@@ -91,6 +91,8 @@ class TaskModel(TransformerModel):
             self._ignores_padding = self._probe_padding()
             #: Layers that are needed only where the head reads.
             self._prunable = self._probe_pruning() if self._ignores_padding and speedups else []
+        #: Those of them whose output can stay without the other positions.
+        self._inner = self._probe_inner(widest(self.transformer, self._prunable))
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
@@ -178,6 +180,23 @@ class TaskModel(TransformerModel):
         with torch.random.fork_rng([]):
             return self._find_prunable(self._inputs(ids, ids >= 0, None))
 
+    def _probe_inner(self, candidates: list[str]) -> list[str]:
+        if not candidates:
+            return []
+        ids = self._sample().repeat(2, 1)
+        is_read = torch.zeros_like(ids, dtype=torch.bool)
+        is_read[:, [0, -1]] = True
+
+        def logits(inner: list[str]) -> Tensor:
+            with only_at(self.transformer, self._prunable, is_read, inner):
+                return self._run(ids, ids >= 0, None)
+
+        with torch.no_grad(), torch.random.fork_rng([]):
+            try:
+                return candidates if agree(logits([]), logits(candidates)) else []
+            except (RuntimeError, ValueError, IndexError):  # the model needs the batch's shape
+                return []
+
     def _logits(
         self, ids: Tensor, mask: Tensor, types: Optional[Tensor], is_read: Tensor
     ) -> Tensor:
@@ -189,7 +208,8 @@ class TaskModel(TransformerModel):
         # A block that is recomputed during the backward pass would miss the speed-ups.
         if not self.speedups or (self.training and loading.is_checkpointing(self.transformer)):
             return self._run(ids, mask, types)
-        with only_at(self.transformer, self._prunable, is_read), onednn_products(self.transformer):
+        pruned = only_at(self.transformer, self._prunable, is_read, self._inner)
+        with pruned, onednn_products(self.transformer):
             return self._run(ids, mask, types)
 
     def _run_by_length(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
