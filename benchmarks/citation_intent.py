@@ -1,8 +1,7 @@
-"""Classifier accuracy on ACL-ARC citation intents: plain fine-tuning against the plugin's recipe.
+"""Accuracy on ACL-ARC's citation intents: plain fine-tuning against the shipped configs.
 
-    python benchmarks/citation_intent.py DATA_DIR [--model NAME] [--recipes ...] [--seeds ...]
-
-DATA_DIR holds train.jsonl, dev.jsonl and test.jsonl with the fields "text" and "label".
+`plain` is AllenNLP's own trainer on every weight of its stock classifier. The other recipes are the
+configs of those names. Time is the processor time of the whole command, on one thread.
 """
 
 import argparse
@@ -13,62 +12,50 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoConfig
+from allennlp.common import Params
+from allennlp.common.util import JsonDict
 
-RECIPES = ("plain", "gradual")
+from benchmarks.tasks import TASKS, on_one_thread
+
+RECIPES = ("plain", "classifier", "text_classifier")
+_CONFIGS = Path(__file__).parent.parent / "training_config"
 
 
-def config(args: argparse.Namespace, recipe: str, seed: int) -> dict[str, Any]:
-    data, model_name = args.data.resolve(), args.model
-    shape = AutoConfig.from_pretrained(model_name)
-    transformer = {"type": "pretrained_transformer", "model_name": model_name}
-    optimizer = {
-        "type": "transformer",
-        "base": {"type": "adamw", "lr": args.rate, "weight_decay": 0.01},
-        "no_decay": True,
-    }
-    callbacks = []
-    if recipe == "gradual":
-        # The rates of training_config/classifier.jsonnet.
-        optimizer["base"] = {"type": "adamw", "lr": 1e-3, "weight_decay": 0.01}
-        optimizer.update(encoder_lr=1e-4, layer_decay=0.8)
-        callbacks.append({"type": "gradual_unfreeze", "steps_per_stage": 20})
+def _plain_trainer(rate: float, epochs: int) -> JsonDict:
+    base = {"type": "adamw", "lr": rate, "weight_decay": 0.01}
     return {
-        "random_seed": seed,
-        "numpy_seed": seed,
-        "pytorch_seed": seed,
-        "dataset_reader": {
-            "type": "text_classification_json",
-            "tokenizer": {**transformer, "max_length": 128},
-            "token_indexers": {"tokens": transformer},
-        },
-        "train_data_path": str(data / "train.jsonl"),
-        "validation_data_path": str(data / "dev.jsonl"),
-        "test_data_path": str(data / "test.jsonl"),
-        "evaluate_on_test": True,
-        "model": {
-            "type": "basic_classifier",
-            "text_field_embedder": {"token_embedders": {"tokens": transformer}},
-            "seq2vec_encoder": {"type": "cls_pooler", "embedding_dim": shape.hidden_size},
-            "dropout": 0.1,
-        },
-        "data_loader": {"batch_sampler": {"type": "bucket", "batch_size": 16}},
-        "trainer": {
-            "num_epochs": args.epochs,
-            "validation_metric": "+accuracy",
-            "grad_norm": 1.0,
-            "optimizer": optimizer,
-            "learning_rate_scheduler": {"type": "linear_with_warmup", "warmup_steps": 30},
-            "checkpointer": None,
-            "callbacks": callbacks,
-        },
+        "num_epochs": epochs,
+        "validation_metric": "+accuracy",
+        "grad_norm": 1.0,
+        "optimizer": {"type": "transformer", "base": base, "no_decay": True},
+        "learning_rate_scheduler": {"type": "linear_with_warmup", "warmup_steps": 30},
+        "checkpointer": None,
     }
 
 
-def train(settings: dict[str, Any]) -> tuple[float, float]:
-    """Test accuracy, and the processor minutes that the whole command took."""
+def config(args: argparse.Namespace, recipe: str, seed: int) -> JsonDict:
+    name = "classifier" if recipe == "plain" else recipe
+    settings = Params.from_file(_CONFIGS / f"{name}.jsonnet").as_dict(quiet=True)
+    if recipe == "plain":
+        settings["trainer"] = _plain_trainer(args.rate, args.epochs)
+    if name == "classifier":
+        embedder = settings["model"]["text_field_embedder"]["token_embedders"]["tokens"]
+        reader = settings["dataset_reader"]["reader"]
+        parts = [embedder, reader["tokenizer"], reader["token_indexers"]["tokens"]]
+    else:
+        parts = [settings["model"], settings["dataset_reader"]]
+        settings["dataset_reader"]["cache_directory"] = False
+    for part in parts:
+        part["model_name"] = args.model
+    for key, split in {"train": "train", "validation": "dev", "test": "test"}.items():
+        settings[f"{key}_data_path"] = str(TASKS["acl_arc"].path(args.data.resolve(), split))
+    seeds = dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], seed)
+    return {**settings, **seeds, "evaluate_on_test": True}
+
+
+def train(settings: JsonDict) -> tuple[float, float, float]:
+    """Dev and test accuracy, and the processor minutes that the whole command took."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         command = [sys.executable, "-m", "allennlp", "train", "config.json", "-s", "run"]
@@ -76,6 +63,7 @@ def train(settings: dict[str, Any]) -> tuple[float, float]:
         run = subprocess.run(
             [*command, "--include-package", "allennlp_finetune"],
             cwd=folder,
+            env=on_one_thread(),
             capture_output=True,
             text=True,
         )
@@ -83,24 +71,26 @@ def train(settings: dict[str, Any]) -> tuple[float, float]:
             sys.exit(run.stderr[-3000:])
         after = os.times()
         metrics = json.loads(Path(folder, "run", "metrics.json").read_text())
-    return metrics["test_accuracy"], (sum(after[2:4]) - sum(before[2:4])) / 60
+    minutes = (sum(after[2:4]) - sum(before[2:4])) / 60
+    return metrics["best_validation_accuracy"], metrics["test_accuracy"], minutes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="distilbert/distilbert-base-uncased")
+    parser.add_argument("data", type=Path, help="the folder that holds acl_arc")
+    parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="768 wide")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--rate", type=float, default=5e-5, help="the rate of the plain recipe")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--rate", type=float, default=5e-5, help="of the plain recipe")
+    parser.add_argument("--epochs", type=int, default=2, help="of the plain recipe")
     args = parser.parse_args()
     results: dict[str, list[tuple[float, float]]] = {recipe: [] for recipe in args.recipes}
     for seed in args.seeds:
         for recipe in args.recipes:
-            accuracy, minutes = train(config(args, recipe, seed))
-            results[recipe].append((accuracy, minutes))
-            print(f"{recipe}, seed {seed}: {accuracy:.1%} in {minutes:.1f} minutes", flush=True)
+            dev, test, minutes = train(config(args, recipe, seed))
+            results[recipe].append((test, minutes))
+            scores = f"dev {dev:.1%}, test {test:.1%}"
+            print(f"{recipe}, seed {seed}: {scores} in {minutes:.1f} minutes", flush=True)
     for recipe, runs in results.items():
         accuracy = statistics.mean(run[0] for run in runs)
         minutes = statistics.median(run[1] for run in runs)

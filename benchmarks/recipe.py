@@ -12,11 +12,13 @@ from typing import Sequence
 
 from tabulate import tabulate
 
+from benchmarks.recipe_picture import Panel, Point, draw
 from benchmarks.task_results import Results, processor
 
 TASKS = ("clinc150-20", "acl_arc", "wnut17")
 SEEDS = (1, 2, 3)
 RATES = ("3e-4", "1e-4")
+OUR_RESULTS = "runs/recipe.jsonl"
 #: A cheaper setting this near the best dev score is as good; 5 epochs this far ahead may need 10.
 NEAR, FAR = 0.005, 0.02
 
@@ -31,6 +33,9 @@ class Outcome:
 
     def __str__(self) -> str:
         return f"{self.score:.1f} ± {self.standard_error:.1f} in {self.seconds:.0f} s"
+
+    def point(self, label: str) -> Point:
+        return Point(label, self.seconds, self.score, self.standard_error)
 
 
 def _seeded(command: Sequence[str], seed: int) -> list[str]:
@@ -62,18 +67,29 @@ def best_setting(results: Results, task: str) -> tuple[str, int]:
     return min(near, key=lambda setting: (setting[1], -scores[setting]))
 
 
+def _trainer_points(results: Results, task: str, rate: str, epochs: int) -> list[Point]:
+    """The best setting, and with the first seed its rate's shorter runs."""
+    points = []
+    for fewer in (count for count in (2, 5) if count < epochs):
+        command = _seeded(_trainer(task, rate, fewer), SEEDS[0])
+        seconds = statistics.median(results.seconds([command]))
+        points.append(Point(f"{fewer} epochs", seconds, 100 * results.scores(command).test))
+    return [*points, outcome(results, _trainer(task, rate, epochs)).point(f"{epochs} epochs")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds the tasks' folders")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--only-trainer", action="store_true")
+    parser.add_argument("--picture", type=Path, help="where to draw score against time")
     parser.add_argument(
-        "--results", type=Path, default="runs/recipe.jsonl", help="ours; delete it after a change"
+        "--results", type=Path, default=OUR_RESULTS, help="ours; delete it after a change"
     )
     args = parser.parse_args()
     theirs = Results(Path(__file__).with_name("trainer_results.jsonl"), args.data)
     ours = Results(args.results, args.data)
-    rows, ratios = [], []
+    rows, ratios, panels = [], [], {}
     for task in args.tasks:
         rate, epochs = best_setting(theirs, task)
         baseline = outcome(theirs, _trainer(task, rate, epochs))
@@ -82,10 +98,14 @@ def main() -> None:
             recipe = outcome(ours, ["benchmarks.task_recipe", task])
             ratios.append(baseline.seconds / recipe.seconds)
             rows[-1] += [str(recipe), f"{ratios[-1]:.2f}x"]
+            if args.picture:
+                panels[task] = Panel(_trainer_points(theirs, task, rate, epochs), recipe.point(""))
     print(tabulate(rows, ["Task", "Its setting", "Trainer", "Ours", "Speed"], "github"))
     print(f"Test scores with their standard errors, and median times on {processor()}.")
     if ratios:
         print(f"The geometric mean of the speeds is {statistics.geometric_mean(ratios):.2f}x.")
+    if panels:
+        draw(panels, args.picture)
 
 
 if __name__ == "__main__":

@@ -23,9 +23,11 @@ class Result:
 
 
 def processor() -> str:
+    """With its generation, since a virtual machine may give several of them one name."""
     described = Path("/proc/cpuinfo")
-    found = described.exists() and re.search(r"model name\s*: (.+)", described.read_text())
-    return found[1] if found else platform.processor()
+    text = described.read_text() if described.exists() else ""
+    found = re.search(r"cpu family\s*: (.+)\nmodel\s*: (.+)\nmodel name\s*: (.+)", text)
+    return f"{found[3]} (family {found[1]}, model {found[2]})" if found else platform.processor()
 
 
 class Results:
