@@ -25,6 +25,12 @@ class RunLength:
     steps_per_epoch: Optional[int]
     max_steps: Optional[int] = None
     validate_every_steps: Optional[int] = None
+    #: How often an epoch goes over the data. `steps_per_epoch` counts them all.
+    passes: int = 1
+
+    @property
+    def steps_per_pass(self) -> Optional[int]:
+        return self.steps_per_epoch and self.steps_per_epoch // self.passes
 
     @property
     def steps(self) -> Optional[int]:
@@ -47,6 +53,23 @@ class RunLength:
         if self.validate_every_steps is None:
             return self.epochs
         return None if self.steps is None else math.ceil(self.steps / self.validate_every_steps)
+
+    def with_long_epochs(self, min_steps_per_epoch: Optional[int]) -> "RunLength":
+        if min_steps_per_epoch is not None and self.steps_per_epoch is None:
+            logger.warning(
+                "'min_steps_per_epoch' has no effect, since the loader cannot tell its length. "
+                "Remove that key, or the loader's 'max_instances_in_memory'."
+            )
+        if not (min_steps_per_epoch and self.steps_per_epoch):
+            return self
+        passes = math.ceil(min_steps_per_epoch / self.steps_per_epoch)
+        return dataclasses.replace(
+            self, steps_per_epoch=passes * self.steps_per_epoch, passes=passes
+        )
+
+    def stored(self) -> dict[str, Optional[int]]:
+        """For a checkpoint. The passes follow from the config and the data, which cannot change."""
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "passes"}
 
     def describe_limits(self) -> str:
         limits = {"num_epochs": self.num_epochs, "max_steps": self.max_steps}

@@ -50,6 +50,8 @@ def say_what_trains(trainer: "FinetuneTrainer") -> None:
     )
     spans = {"step": length.steps, "epoch": length.epochs}
     span = " in ".join(_counted(count, noun) for noun, count in spans.items() if count)
+    if length.passes > 1:
+        span += f" of {length.passes:,} passes over the data (for 'min_steps_per_epoch')"
     where = _counted(trainer._world_size, "worker") if trainer._distributed else trainer.cuda_device
     logger.info(f"{span}, on {where}, in {trainer._precision}.")
 

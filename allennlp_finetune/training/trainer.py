@@ -78,13 +78,15 @@ def _measure_length(loader: DataLoader, keys: Dict[str, Any]) -> RunLength:
         "num_epochs",
         "num_gradient_accumulation_steps",
         "max_steps",
+        "min_steps_per_epoch",
         "validate_every_steps",
     ):
         require(keys.get(key) is None or keys[key] >= 1, key, keys.get(key), "at least 1")
     epochs = keys.get("num_epochs") or (None if keys.get("max_steps") else _STOCK_EPOCHS)
     pin_data(loader)
     steps = count_steps(loader, keys.get("num_gradient_accumulation_steps", 1), max)
-    return RunLength(epochs, steps, keys.get("max_steps"), keys.get("validate_every_steps"))
+    length = RunLength(epochs, steps, keys.get("max_steps"), keys.get("validate_every_steps"))
+    return length.with_long_epochs(keys.get("min_steps_per_epoch"))
 
 
 @register(Trainer, "finetune", constructor="from_partial_objects")
@@ -101,6 +103,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         *,
         num_epochs: Optional[int] = None,
         max_steps: Optional[int] = None,
+        min_steps_per_epoch: Optional[int] = None,
         validate_every_steps: Optional[int] = None,
         validate_first: bool = False,
         precision: Optional[str] = None,
@@ -120,7 +123,9 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         kwargs.update(
             num_epochs=num_epochs, max_steps=max_steps, validate_every_steps=validate_every_steps
         )
-        length = _measure_length(kwargs["data_loader"], kwargs)
+        length = _measure_length(
+            kwargs["data_loader"], {**kwargs, "min_steps_per_epoch": min_steps_per_epoch}
+        )
         if kwargs.get("learning_rate_scheduler") is not None:
             scheduler = schedules.sized_for(kwargs["learning_rate_scheduler"], length)
             kwargs["learning_rate_scheduler"] = scheduler
@@ -322,7 +327,10 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         size = self._num_gradient_accumulation_steps
         with self._stops.deferring_errors():
             self._training_state.check_data()
-        return steps_of(self.data_loader, size, place, self.cuda_device, self._stops)
+        places = [place, *((*place, "again", n) for n in range(1, self._run_length.passes))]
+        return itertools.chain.from_iterable(
+            steps_of(self.data_loader, size, one, self.cuda_device, self._stops) for one in places
+        )
 
     def _autocast(self) -> ContextManager[object]:
         dtype = PRECISIONS[self._precision]

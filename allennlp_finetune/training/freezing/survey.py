@@ -76,8 +76,8 @@ def _planned_boundaries(trainer: GradientDescentTrainer, anatomy: Anatomy) -> di
         raise CannotCache(
             f"the weights of {lowest} train from the start, below any block that could be cached"
         )
-    # Filling the cache costs a block one epoch of forward passes.
-    epoch = length.steps_per_epoch or 0
+    # Filling the cache costs a block one pass over the data.
+    epoch = length.steps_per_pass or 0
     paying = [b for b, _ in frozen if sum(steps for one, steps in frozen if one >= b) >= epoch]
     steps_at: dict[int, int] = {}
     for boundary, steps in frozen:

@@ -1,6 +1,5 @@
 """Turns a checkpoint's training state of format 1 into format 2."""
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 from allennlp.common.checks import ConfigurationError
@@ -63,7 +62,7 @@ def migrate(
         # It has neither the steps, which reading through the data gives, nor a digest of the data.
         "steps_completed": None,
         "workers": [{**worker, "data": {}} for worker in own["workers"]],
-        "length": dataclasses.asdict(_length(scheduler, trainer._run_length)),
+        "length": _length(scheduler, trainer._run_length).stored(),
         "metric_tracker": {**state["metric_tracker"], "best_epoch": metrics["best_epoch"]},
         "callbacks": _name_states(callback_states, callbacks),
         "callback_effects": {**own["callback_effects"], "loader": {}},

@@ -60,7 +60,9 @@ class ProgressBar:
             return
         batches = count_batches(trainer.data_loader)
         if batches is not None:
-            per_epoch = math.ceil(batches / trainer._num_gradient_accumulation_steps)
+            per_epoch = length.passes * math.ceil(
+                batches / trainer._num_gradient_accumulation_steps
+            )
             before = trainer._total_batches_completed - trainer._batches_in_epoch_completed
             total = before + per_epoch * (length.num_epochs - trainer._epochs_completed)
             self._bar.total = min(total, length.max_steps or total)

@@ -120,7 +120,7 @@ class TrainingState:
             "epochs_completed": trainer._epochs_completed,
             "batches_in_epoch_completed": trainer._batches_in_epoch_completed,
             "steps_completed": trainer._total_batches_completed,
-            "length": dataclasses.asdict(trainer._run_length),
+            "length": trainer._run_length.stored(),
             "progress": progress,
             "workers": of_each_worker,
             "metric_tracker": trainer._metric_tracker.state_dict(),
