@@ -80,7 +80,6 @@ def block_paths(trainer):
 WARMING = {"type": "gradual_unfreeze", "steps_per_stage": 2, "warmup_steps": 3}
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("kind", ["finetune", "gradient_descent"])
 def test_a_joining_part_moves_as_under_a_ramped_rate(kind):
     """With plain SGD, a step is the rate times the gradient. All parts share one group."""
@@ -113,7 +112,6 @@ def test_a_joining_part_moves_as_under_a_ramped_rate(kind):
         assert shares[name][:5] == pytest.approx([1 / 3, 2 / 3, 1, 1, 1], rel=0.01)
 
 
-@pytest.mark.current
 def test_a_recovery_inside_a_warm_up_is_exact():
     changes = {"trainer.checkpointer.keep_most_recent_by_count": None}
     config = runs.lm_config(eventful({**changes, "trainer.callbacks": [WARMING]}))

@@ -1,6 +1,7 @@
 """Scales the rates of some weights for a step, whichever groups they are in."""
 
-from typing import Mapping
+import functools
+from typing import Callable, Mapping, Optional
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -20,16 +21,29 @@ class RateRamp:
         self.applied: Mapping[Tensor, float] = {}
         self._whole: list[JsonDict] = []
         for inner in inner_optimizers(optimizer):
-            if not hasattr(inner, "register_step_pre_hook"):
-                raise ConfigurationError(
-                    "gradual_unfreeze: 'warmup_steps' needs torch 2. Remove it."
-                )
             if any(group.get("lr") is None for group in inner.param_groups):
                 raise ConfigurationError(
                     "gradual_unfreeze: 'warmup_steps' scales a rate. Give the optimizer an 'lr'."
                 )
-            inner.register_step_pre_hook(self._split)
-            inner.register_step_post_hook(self._join)
+            if hasattr(inner, "register_step_pre_hook"):
+                inner.register_step_pre_hook(self._split)
+                inner.register_step_post_hook(self._join)
+            else:
+                self._wrap_step(inner)
+
+    def _wrap_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """torch 1 has no hooks, and its own schedulers wrap `step` in this way."""
+        own = optimizer.step
+
+        @functools.wraps(own)
+        def step(*args: Optional[Callable[[], float]], **keys: Callable[[], float]) -> object:
+            self._split(optimizer)
+            try:
+                return own(*args, **keys)
+            finally:
+                self._join(optimizer)
+
+        vars(optimizer)["step"] = step
 
     def _split(self, optimizer: torch.optim.Optimizer, *call: object) -> None:
         self.applied = self.factors
