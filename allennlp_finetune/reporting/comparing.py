@@ -29,6 +29,11 @@ def settings_of(run: Run) -> dict[str, str]:
         return {"config.json": f"unreadable in {run.name}"}
 
 
+def _lengths(run: Run) -> list[Optional[int]]:
+    """One config gives other ones on other data, and a run that was made longer has several."""
+    return list(dict.fromkeys(line.get("total_steps") for line in run.of("run")))
+
+
 @dataclass
 class Experiment:
     """Finished runs that differ only by seed, or else one run."""
@@ -56,7 +61,10 @@ class Experiment:
         seeds = [[settings_of(one).get(key) for key in _SEEDS] for one in (run, *self.runs)]
         is_finished = run.is_finished and self.runs[0].is_finished
         is_alike = Experiment([run]).settings == self.settings
-        return is_finished and is_alike and seeds[0] not in seeds[1:]
+        # A seed that the run never drew from, or the default written out, changes nothing.
+        losses = {one.metrics.get("training_loss") for one in self.runs} - {None}
+        is_new = seeds[0] not in seeds[1:] and run.metrics.get("training_loss") not in losses
+        return is_finished and is_alike and is_new and _lengths(run) == _lengths(self.runs[0])
 
 
 def experiments_of(runs: Sequence[Run]) -> list[Experiment]:

@@ -193,9 +193,8 @@ def _cache(trainer: GradientDescentTrainer, worker_count: int) -> Optional[JsonD
         return {"unused_because": str(reason)}
     top, length = max(found.steps_at), counted_run_length(trainer)
     # In passes of one block over the training data, less those that fill the cache.
-    epochs = {b: steps / (length.steps_per_pass or steps) for b, steps in found.steps_at.items()}
-    saved = sum(boundary * count for boundary, count in epochs.items()) - top
-    whole = found.anatomy.depth * (length.steps or 1) / (length.steps_per_pass or length.steps or 1)
+    saved = sum(b * steps for b, steps in found.steps_at.items()) / found.steps_per_pass - top
+    whole = found.anatomy.depth * (length.steps or 1) / found.steps_per_pass
     return {
         "rows": len(found.rows),
         "has_all_rows": found.has_all_rows,

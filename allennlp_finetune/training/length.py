@@ -25,12 +25,8 @@ class RunLength:
     steps_per_epoch: Optional[int]
     max_steps: Optional[int] = None
     validate_every_steps: Optional[int] = None
-    #: How often an epoch goes over the data. `steps_per_epoch` counts them all.
+    #: How often an epoch goes through the loader. `steps_per_epoch` counts them all.
     passes: int = 1
-
-    @property
-    def steps_per_pass(self) -> Optional[int]:
-        return self.steps_per_epoch and self.steps_per_epoch // self.passes
 
     @property
     def steps(self) -> Optional[int]:

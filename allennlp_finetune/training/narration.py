@@ -8,6 +8,7 @@ from allennlp.common import util as common_util
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.console.text import describe_metrics, number
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.training.loop.validation import watched_metrics
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
@@ -48,10 +49,21 @@ def say_what_trains(trainer: "FinetuneTrainer") -> None:
         f"Training {anatomy.count(trained):,} of {anatomy.count(list(weights)):,} weights "
         f"({anatomy.describe(trained)})" + (f" at a rate of {extremes}." if rates else ".")
     )
+    idle = [
+        name
+        for part in anatomy.parts
+        if not set(part.parameters) & set(trained)
+        for name in part.parameters
+    ]
+    if idle and isinstance(trainer.model, TransformerModel) and trainer.model.recipe.from_scratch:
+        logger.warning(
+            f"'from_scratch' is true, and {anatomy.describe(idle)} never train, so they stay as "
+            "they start. Unless you load weights for them, remove the keys that freeze them."
+        )
     spans = {"step": length.steps, "epoch": length.epochs}
     span = " in ".join(_counted(count, noun) for noun, count in spans.items() if count)
     if length.passes > 1:
-        span += f" of {length.passes:,} passes over the data (for 'min_steps_per_epoch')"
+        span += f" of {length.passes:,} passes each (for 'min_steps_per_epoch')"
     where = _counted(trainer._world_size, "worker") if trainer._distributed else trainer.cuda_device
     logger.info(f"{span}, on {where}, in {trainer._precision}.")
 

@@ -267,3 +267,74 @@ def test_in_bf16():
     assert not run_counting(config, "cached")[0]
     run_counting(runs.changed(config, WITHOUT), "plain")
     assert runs.largest_difference(last("cached"), last("plain")) < torch.finfo(torch.bfloat16).eps
+
+
+def test_padding_is_probed_though_the_first_rows_have_one_length(caplog, monkeypatch):
+    target = "allennlp.modules.seq2vec_encoders.ClsPooler.forward"
+    monkeypatch.setattr(target, lambda self, tokens, mask: tokens.mean(1))
+    config = config_of("stock bert", FIXED)
+    rows = [{"text": "the cat sat on the mat", "label": "True"}] * 9
+    runs.write_records("train.jsonl", [*rows, {"text": "a dog", "label": "False"}])
+    runs.train(config)
+    assert "depends on the hidden states of the padding" in caplog.text
+
+
+@pytest.mark.parametrize("event", ["new data", "new parameter", "noise in training"])
+def test_what_a_callback_does_to_the_frozen_part(event):
+    class Meddle(TrainerCallback):
+        def on_start(self, trainer, **kwargs):
+            def add_noise(table, args, output):
+                return output + torch.randn_like(output) if trainer.model.training else None
+
+            if event == "noise in training":
+                trainer.model.transformer.get_input_embeddings().register_forward_hook(add_noise)
+
+        def on_epoch(self, trainer, metrics, epoch, **kwargs):
+            layer = trainer.model.transformer.bert.encoder.layer[0].output.dense
+            if event == "new data":
+                layer.weight.data = layer.weight.data * -3
+            elif event == "new parameter":
+                layer.weight = torch.nn.Parameter(layer.weight * -3, requires_grad=False)
+
+    for folder, changes in {"cached": {}, "plain": WITHOUT}.items():
+        trainer = runs.build(config_of("tagger bert", {**FIXED, **changes}), folder).trainer
+        trainer._callbacks.append(Meddle(folder))
+        trainer.train()
+    assert runs.largest_difference(last("cached"), last("plain")) < 1e-5
+
+
+LAZY = {"data_loader.max_instances_in_memory": 8, "trainer.num_epochs": ...}
+
+
+@pytest.mark.parametrize(
+    "changes, share",
+    [
+        ({"data_loader.batches_per_epoch": 1}, None),
+        ({"data_loader.batches_per_epoch": 4}, (2 * 2 - 2) / 6),
+        ({**LAZY, "trainer.max_steps": 2}, None),
+        ({**LAZY, "trainer.max_steps": 12}, (2 * 2 - 2) / 6),
+        (
+            {
+                **LAZY,
+                "trainer.max_steps": 12,
+                "trainer.callbacks": [{"type": "gradual_unfreeze", "schedule": ["body"]}],
+            },
+            (3 + 2 - 3) / 6,
+        ),
+    ],
+)
+def test_the_saving_is_counted_in_passes_over_the_data_and_not_in_epochs(changes, share):
+    """A pass has six steps, and the model three blocks."""
+    found = plan_from_file(saved(config_of("stock bert", {**FIXED, **changes})))["cache_frozen"]
+    assert found.get("forward_share_saved") == (share and pytest.approx(share))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_random_weights_that_never_train_are_warned_of(frozen, caplog):
+    runs.build(
+        config_of(
+            "tagger bert",
+            {**(FIXED if frozen else {"trainer.type": "finetune"}), "model.from_scratch": True},
+        )
+    )
+    assert ("embeddings, layer.0-1 never train" in caplog.text) == frozen

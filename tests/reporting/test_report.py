@@ -9,7 +9,7 @@ import pytest
 
 from allennlp_finetune.reporting.comparing import differing_settings, experiments_of
 from allennlp_finetune.reporting.page import render_page
-from allennlp_finetune.reporting.runs import RunError, load_runs
+from allennlp_finetune.reporting.runs import Run, RunError, load_runs
 from tests import runs, tiny
 
 STAGED = {"trainer.callbacks": [{"type": "gradual_unfreeze"}], "trainer.validate_first": True}
@@ -130,3 +130,16 @@ def test_seeds_are_folded_and_differing_settings_are_shown():
     page = Page(render_page(load_runs(folders)))
     assert f"0.7 ± {statistics.stdev([0.5, 0.6, 1.0]):.2g}" in page.text
     assert "finished, 3 seeds" in page.text and "trainer.callbacks.0.lr" in page.text
+
+
+@pytest.mark.parametrize(
+    "loss, lengths, count", [(0.7, [8], 1), (0.5, [8], 2), (0.7, [40], 2), (0.7, [4, 8], 2)]
+)
+def test_a_repeat_other_data_and_a_lengthened_run_are_no_further_seeds(loss, lengths, count):
+    def run(seed, loss, lengths):
+        lines = {"run": [{"total_steps": steps} for steps in lengths]}
+        return Run(
+            str(seed), json.dumps({"numpy_seed": seed}), True, {"training_loss": loss}, lines
+        )
+
+    assert len(experiments_of([run(1, 0.5, [8]), run(2, loss, lengths)])) == count

@@ -45,7 +45,7 @@ def test_it_trains_as_so_many_more_epochs_would(caplog):
     runs.train(runs.lm_config({**changes, KEY: 10}), "long")
     runs.train(runs.lm_config({**changes, "trainer.num_epochs": 6}), "many")
     assert runs.largest_difference(runs.last_weights("long"), runs.last_weights("many")) == 0
-    assert "24 steps in 2 epochs of 3 passes over the data" in caplog.text
+    assert "24 steps in 2 epochs of 3 passes each" in caplog.text
 
 
 @pytest.mark.parametrize("point", ["e0_b6", "e1_b0", "e1_b6"])

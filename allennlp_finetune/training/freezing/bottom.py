@@ -33,6 +33,15 @@ class Bottom:
         #: How many values a block returns beside the hidden state, or None for a bare tensor.
         self._extra_outputs: Optional[int] = None
 
+    def follow_tensors(self) -> None:
+        """A callback may have given the model a new tensor, where the twin has the old one."""
+        for name, part in self.twin.named_modules():
+            own = self.transformer.get_submodule(name)
+            for key, weight in own.named_parameters(recurse=False):
+                getattr(part, key).data = weight.data
+            for key, buffer in own.named_buffers(recurse=False):
+                part._buffers[key] = buffer.clone()
+
     @torch.no_grad()
     def hidden_states(self, call: Call, boundaries: Collection[int]) -> dict[int, Tensor]:
         found = {}

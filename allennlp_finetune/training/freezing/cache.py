@@ -80,7 +80,7 @@ class FrozenCache:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, found: Survey) -> None:
-        self._survey, self._weights = found, dict(self._trainer.model.named_parameters())
+        self._survey = found
         ends = itertools.accumulate(row.length for row in found.rows)
         self._starts = {row: end - row.length for row, end in zip(found.rows, ends)}
         digest = hashlib.sha256()
@@ -131,7 +131,9 @@ class FrozenCache:
         found = self._survey
         if found is None:
             return
+        self._weights: dict[str, Tensor] = dict(self._trainer.model.named_parameters())
         self._followed = self._signature()
+        found.bottom.follow_tensors()
         frozen = frozen_blocks(
             found.anatomy, {n for n, w in self._weights.items() if w.requires_grad}
         )

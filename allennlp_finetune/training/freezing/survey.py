@@ -1,9 +1,10 @@
 """Finds out what can be cached in a run: which blocks, for which rows, and whether it is sound."""
 
+import dataclasses
 import functools
 import itertools
+import math
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Collection, Iterator, Mapping, Optional, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from allennlp.nn.util import move_to_device
 from allennlp.training import GradientDescentTrainer
 from torch import Tensor, nn
 
+from allennlp_compat.patch import replaced
 from allennlp_finetune.copies import tensors_in
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.probes import agree
@@ -20,7 +22,7 @@ from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy, find_transformers
 from allennlp_finetune.training.freezing.bottom import Bottom, EnoughComputed
 from allennlp_finetune.training.freezing.rows import Call, Row, call_of, in_order, rows_of
-from allennlp_finetune.training.length import counted_run_length
+from allennlp_finetune.training.length import RunLength, counted_run_length
 from allennlp_finetune.training.loop.metric_state import metrics_kept
 from allennlp_finetune.training.loop.seeding import preserved_random_state, seed_everything
 from allennlp_finetune.training.parallel import workers
@@ -34,12 +36,13 @@ class CannotCache(Exception):
     """The message is the reason, and follows "because"."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Survey:
     anatomy: Anatomy
     bottom: Bottom
     #: Each boundary that the run will use, from the highest, and for how many steps.
     steps_at: dict[int, int]
+    steps_per_pass: int
     #: Those that fit in the limit, `in_order`.
     rows: list[Row]
     has_all_rows: bool
@@ -63,8 +66,27 @@ def frozen_blocks(anatomy: Anatomy, trained: Collection[str]) -> int:
     return 0 if "embeddings" in parts else len(list(bottom))
 
 
-def _planned_boundaries(trainer: GradientDescentTrainer, anatomy: Anatomy) -> dict[int, int]:
-    length = counted_run_length(trainer)
+def _steps_per_pass(trainer: GradientDescentTrainer, length: RunLength) -> int:
+    """An epoch may be a part of a pass over the data, or of an unknown length."""
+    loader = trainer.data_loader
+    if length.steps_per_epoch and not getattr(loader, "batches_per_epoch", None):
+        return length.steps_per_epoch // length.passes
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(loader, "batch_size", None) or (sampler and sampler.get_batch_size())
+    with preserved_random_state():
+        if size:
+            batches = math.ceil(sum(1 for _ in loader.iter_instances()) / size)
+        elif sampler is not None:
+            batches = sampler.get_num_batches(list(loader.iter_instances()))
+        else:
+            return length.steps_per_epoch or 1
+    return max(1, math.ceil(batches / trainer._num_gradient_accumulation_steps))
+
+
+def _planned_boundaries(
+    trainer: GradientDescentTrainer, anatomy: Anatomy, length: RunLength, steps_per_pass: int
+) -> dict[int, int]:
+    length = dataclasses.replace(length, steps_per_epoch=length.steps_per_epoch or steps_per_pass)
     total = length.steps or 0
     stages = [([n for n, w in trainer.model.named_parameters() if w.requires_grad], total)]
     for callback in trainer._callbacks:
@@ -77,14 +99,17 @@ def _planned_boundaries(trainer: GradientDescentTrainer, anatomy: Anatomy) -> di
             f"the weights of {lowest} train from the start, below any block that could be cached"
         )
     # Filling the cache costs a block one pass over the data.
-    epoch = length.steps_per_pass or 0
-    paying = [b for b, _ in frozen if sum(steps for one, steps in frozen if one >= b) >= epoch]
+    paying = [
+        b for b, _ in frozen if sum(steps for one, steps in frozen if one >= b) >= steps_per_pass
+    ]
     steps_at: dict[int, int] = {}
     for boundary, steps in frozen:
         if boundary := min(boundary, max(paying, default=0)):
             steps_at[boundary] = steps_at.get(boundary, 0) + steps
     if not steps_at:
-        raise CannotCache("no block stays frozen for a whole epoch, so it would save nothing")
+        raise CannotCache(
+            "no block stays frozen for a whole pass over the data, so it would save nothing"
+        )
     return steps_at
 
 
@@ -136,6 +161,22 @@ def _batches(loader: DataLoader, size: int) -> Iterator[TensorDict]:
     instances: Iterator[Instance] = loader.iter_instances()
     while chunk := list(itertools.islice(instances, size)):
         yield getattr(loader, "collate_fn", allennlp_collate)(chunk)
+
+
+def _size(instance: Instance) -> int:
+    fields = instance.get_padding_lengths().values()
+    return max((length for field in fields for length in field.values()), default=0)
+
+
+def _padded_batch(loader: DataLoader) -> TensorDict:
+    """A few instances, among them two of different lengths if the data has such."""
+    instances = loader.iter_instances()
+    chosen = list(itertools.islice(instances, _PROBED_INSTANCES))
+    if not chosen:
+        raise CannotCache("there is no training data")
+    if len(sizes := set(map(_size, chosen))) == 1:
+        chosen += itertools.islice((one for one in instances if _size(one) not in sizes), 1)
+    return getattr(loader, "collate_fn", allennlp_collate)(chosen)
 
 
 def _calls(model: nn.Module, bottom: Bottom, batch: TensorDict, count: Optional[int]) -> list[Call]:
@@ -200,7 +241,10 @@ def _check(model: nn.Module, found: Survey, batch: TensorDict) -> None:
     bottom, name = found.bottom, type(found.bottom.transformer).__name__
     alike = [row for row in found.rows if row.layout == found.rows[0].layout]
     rows = [alike[0], next((row for row in alike if row.length > 2 * alike[0].length), alike[-1])]
-    expected, loss = _outputs(bottom, rows), model(**batch)["loss"]
+    loss = model(**batch)["loss"]
+    # A hook may act only in training, as one that adds noise to the embeddings does.
+    with replaced(model, "training", True):
+        expected = _outputs(bottom, rows)
     for boundary in found.steps_at:
         with bottom.skipped(boundary, functools.partial(_from_rows_alone, bottom, boundary)):
             try:
@@ -210,7 +254,8 @@ def _check(model: nn.Module, found: Survey, batch: TensorDict) -> None:
             if len(outputs) != len(expected) or not all(map(agree, expected, outputs)):
                 raise CannotCache(
                     f"{name} needs more of its lowest {boundary} blocks than one hidden state for "
-                    "each token, such as each block's output, a position bias or the padding"
+                    "each token, such as each block's output, a position bias, the padding or "
+                    "what a hook adds"
                 )
             if not agree(loss, model(**batch)["loss"]):
                 raise CannotCache("the model's loss depends on the hidden states of the padding")
@@ -220,12 +265,11 @@ def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
     """`limit` is in bytes. Every worker must call this."""
     model, anatomy = trainer.model, find_anatomy(trainer.model)
     bottom = _bottom_of(model, anatomy, getattr(trainer, "_speedups", False))
-    steps_at = _planned_boundaries(trainer, anatomy)
+    length = counted_run_length(trainer)
+    steps_per_pass = _steps_per_pass(trainer, length)
+    steps_at = _planned_boundaries(trainer, anatomy, length, steps_per_pass)
     with _leaving_no_trace(trainer):
-        batch = next(_batches(trainer.data_loader, _PROBED_INSTANCES), None)
-        if batch is None:
-            raise CannotCache("there is no training data")
-        batch = move_to_device(batch, trainer.cuda_device)
+        batch = move_to_device(_padded_batch(trainer.data_loader), trainer.cuda_device)
         calls = _calls(model, bottom, batch, None)
         if len(calls) != 1:
             raise CannotCache(f"the model calls its transformer {len(calls)} times for a batch")
@@ -241,6 +285,6 @@ def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
         rows, is_all = _read_rows(trainer, bottom, limit / widest)
         if not rows:
             raise CannotCache("not one row fits in 'cache_frozen_limit_gb'")
-        found = Survey(anatomy, bottom, steps_at, rows, is_all, samples)
+        found = Survey(anatomy, bottom, steps_at, steps_per_pass, rows, is_all, samples)
         _check(model, found, batch)
     return found
