@@ -7,7 +7,7 @@ from pathlib import Path
 from allennlp.common.util import JsonDict
 from tabulate import tabulate
 
-from benchmarks.recipe import OUR_RESULTS, TASKS, outcome
+from benchmarks.recipe import OUR_RESULTS, SEEDS, TASKS, outcome
 from benchmarks.task_results import Results, processor
 
 WITHOUT: dict[str, JsonDict] = {
@@ -27,14 +27,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds the tasks' folders")
     parser.add_argument("--task", choices=TASKS, default=TASKS[0])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument(
         "--results", type=Path, default=OUR_RESULTS, help="delete it after a change"
     )
     args = parser.parse_args()
     results, command = Results(args.results, args.data), ["benchmarks.task_recipe", args.task]
-    rows = [["Nothing", outcome(results, command)]]
+    rows = [["Nothing", outcome(results, command, args.seeds)]]
     for name, overrides in WITHOUT.items():
-        rows.append([name, outcome(results, [*command, "--overrides", json.dumps(overrides)])])
+        changed = [*command, "--overrides", json.dumps(overrides)]
+        rows.append([name, outcome(results, changed, args.seeds)])
     print(tabulate(rows, ["Taken away", args.task], "github"))
     print(f"Test scores with their standard errors, and median times on {processor()}.")
 

@@ -32,7 +32,8 @@ class Outcome:
     seconds: float
 
     def __str__(self) -> str:
-        return f"{self.score:.1f} ± {self.standard_error:.1f} in {self.seconds:.0f} s"
+        error = f" ± {self.standard_error:.1f}" if self.standard_error else ""
+        return f"{self.score:.1f}{error} in {self.seconds:.0f} s"
 
     def point(self, label: str) -> Point:
         return Point(label, self.seconds, self.score, self.standard_error)
@@ -42,10 +43,10 @@ def _seeded(command: Sequence[str], seed: int) -> list[str]:
     return [*command, "--seed", str(seed)]
 
 
-def outcome(results: Results, command: Sequence[str]) -> Outcome:
-    commands = [_seeded(command, seed) for seed in SEEDS]
+def outcome(results: Results, command: Sequence[str], seeds: Sequence[int] = SEEDS) -> Outcome:
+    commands = [_seeded(command, seed) for seed in seeds]
     scores = [100 * results.scores(command).test for command in commands]
-    error = statistics.stdev(scores) / math.sqrt(len(scores))
+    error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
     return Outcome(statistics.mean(scores), error, statistics.median(results.seconds(commands)))
 
 

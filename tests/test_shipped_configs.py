@@ -53,7 +53,7 @@ def checkout(isolated, demo_data):
 
 def train(name, **changes):
     config = Params.from_file(f"training_config/{name}.jsonnet").as_dict(quiet=True)
-    return runs.train(runs.changed(config, changes), f"runs/{name}")
+    return runs.train(runs.changed(config, {"trainer.max_steps": 8, **changes}), f"runs/{name}")
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -24,5 +24,5 @@ local data = 'data/docstrings.jsonl';
     namespace: 'tags',  // where the indexer keeps its tokens; `allennlp predict` looks them up
   },
   data_loader: { batch_sampler: { type: 'bucket', batch_size: 16 } },
-  trainer: (import 'task_trainer.libsonnet')(steps_per_stage=3),
+  trainer: (import 'task_trainer.libsonnet')(),
 }

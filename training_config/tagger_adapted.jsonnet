@@ -19,5 +19,5 @@ local transformer = { type: 'pretrained_transformer_mismatched', model_name: mod
     encoder: { type: 'pass_through', input_dim: 768 },
   },
   data_loader: { batch_sampler: { type: 'bucket', batch_size: 16 } },
-  trainer: (import 'task_trainer.libsonnet')(steps_per_stage=4),
+  trainer: (import 'task_trainer.libsonnet')(),
 }

@@ -1,17 +1,21 @@
-// The trainer that the classifier and the tagger share: discriminative rates, gradual unfreezing.
-function(steps_per_stage) {
+// The recipe of text_classifier.jsonnet, for AllenNLP's stock classifier and tagger.
+// The head trains alone for the first epoch, or for steps_per_stage steps.
+function(steps_per_stage=null) {
   type: 'finetune',
-  num_epochs: 2,
+  num_epochs: 4,
+  min_steps_per_epoch: 50,  // an epoch goes over a few hundred rows several times
   grad_norm: 1.0,
   validation_metric: '+accuracy',
+  cache_frozen: true,  // what is frozen runs once for each row
   optimizer: {
     type: 'transformer',
-    base: { type: 'adamw', lr: 1e-3, weight_decay: 0.01 },  // the new head learns fastest
-    encoder_lr: 1e-4,  // the top block
-    layer_decay: 0.8,  // each block below it, and then the embeddings, get 0.8 as much again
+    base: { type: 'adamw', lr: 5e-3, weight_decay: 0.01 },  // the new head
+    encoder_lr: 3e-4,
+    // The embeddings and the lowest third of the blocks stay frozen.
+    embeddings_lr: 0.0,
+    layer_fix_ratio: 0.34,
     no_decay: true,
   },
-  learning_rate_scheduler: { type: 'cosine_annealing', warmup_steps: 5 },
-  // The head trains first, then one more part joins at each stage, from the top down.
-  callbacks: [{ type: 'gradual_unfreeze', steps_per_stage: steps_per_stage }],
+  learning_rate_scheduler: { type: 'cosine_annealing' },
+  callbacks: [{ type: 'gradual_unfreeze', schedule: ['body'], steps_per_stage: steps_per_stage, warmup_steps: 50 }],
 }

@@ -15,6 +15,7 @@ local data = 'data/docstrings.jsonl';
   trainer: {
     type: 'finetune',
     num_epochs: 4,
+    min_steps_per_epoch: 50,  // an epoch goes over a few hundred rows several times
     grad_norm: 1.0,
     cache_frozen: true,  // what is frozen runs once for each row
     optimizer: {
