@@ -58,7 +58,8 @@ def test_values_and_gradients_are_torchs(shape, variant, order, products):
     if variant == "frozen":
         model[2].weight.requires_grad_(False)
     if variant == "strided weight":
-        model[0].weight.data = torch.randn(19, 14)[:, ::2]
+        # The same small values: with larger ones, rounding decides the second-order gradients.
+        model[0].weight.data = model[0].weight.data.repeat_interleave(2, dim=1)[:, ::2]
     values = INPUTS[shape]().requires_grad_()
     expected = value_and_gradients(model, values, order)
     with linear.onednn_products(model):
