@@ -200,6 +200,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         schedules.fit_to_max_steps(self._learning_rate_scheduler, self._run_length, None)
         self._training_state = TrainingState(self)
         narration.say_what_trains(self)
+        narration.warn_of_a_short_schedule(self)
 
     def train(self) -> Dict[str, Any]:
         if self._num_epochs != (self._run_length.epochs or self._run_length.max_steps):

@@ -105,6 +105,20 @@ class GradualUnfreeze(CheckedKeys, AttachedCallback):
                 f"they never train: {self._anatomy.describe(too_late)}. Make the run longer, "
                 "shorten the stages, or let several parts join at once in 'schedule'."
             )
+        self._warn_of_unfinished_warmup()
+
+    def _warn_of_unfinished_warmup(self) -> None:
+        """Under a schedule that falls to 0, such a part hardly moves."""
+        left = self._length.steps or 0
+        for stage, (_, steps) in enumerate(self.shortest_stages(self._length)):
+            if stage and 0 < left < self._warmup_steps and self.plan.joining(stage):
+                logger.warning(
+                    f"The run ends ({self._length.describe_limits()}) when these parts have had "
+                    f"only {left} of their {self._warmup_steps} 'warmup_steps', so they never "
+                    f"reach their rate: {self._anatomy.describe(self.plan.joining(stage))}. Make "
+                    "the run longer, or shorten the stages or the warm-up."
+                )
+            left -= steps
 
     def _is_past_the_end(self, stage: int) -> bool:
         length = {

@@ -319,6 +319,23 @@ def test_steps_past_the_end_of_the_schedule_get_a_warning(caplog):
     assert caplog.text.count("past the 2 steps that its schedule spans") == 1
 
 
+@pytest.mark.parametrize(
+    "scheduler, is_short",
+    [
+        ({"type": "linear_with_warmup", "warmup_steps": 0, "num_steps_per_epoch": 3}, True),
+        ({"type": "linear_with_warmup", "warmup_steps": 0}, False),
+        ({"type": "polynomial_decay", "num_steps_per_epoch": 3, "end_learning_rate": 1e-4}, False),
+        ({"type": "cosine_annealing", "t_max": 6}, True),
+        ({"type": "cosine_annealing", "t_max": 8}, False),
+        ({"type": "cosine_annealing", "t_max": 6, "final_lr": 1e-4}, False),
+    ],
+)
+def test_a_schedule_that_reaches_0_early_gets_a_warning_at_once(scheduler, is_short, caplog):
+    runs.build(runs.lm_config({"trainer.learning_rate_scheduler": scheduler}))
+    assert ("reaches a rate of 0 at step 6 of 8" in caplog.text) == is_short
+    assert ("reaches a rate of 0" in caplog.text) == is_short
+
+
 def test_find_lr_drives_either_trainer_to_the_same_losses():
     losses = []
     for name in (STOCK, OURS):

@@ -128,6 +128,23 @@ def test_stages_past_the_end_get_a_warning(caplog):
     assert "never train: front, lstm" in caplog.text
 
 
+@pytest.mark.parametrize("pace", [{}, {"steps_per_stage": 4}])
+@pytest.mark.parametrize("steps, is_short", [(4, False), (5, True), (6, True), (7, False)])
+def test_a_warm_up_that_outlasts_the_run_gets_a_warning(pace, steps, is_short, caplog):
+    changes = {"trainer.type": "finetune", "trainer.num_epochs": 2, "trainer.max_steps": steps}
+    config = unfreezing(changes, schedule=["body"], warmup_steps=3, **pace)
+    runs.build(runs.classifier_config(config))
+    assert (f"only {steps - 4} of their 3 'warmup_steps'" in caplog.text) == is_short
+
+
+def test_the_log_gives_only_the_rates_of_parts_that_train(caplog):
+    caplog.set_level("INFO")
+    optimizer = {"type": "transformer", "base": {"type": "adamw", "lr": 0.01}, "encoder_lr": 0.002}
+    changes = {"trainer.type": "finetune", "trainer.num_epochs": 1, "trainer.optimizer": optimizer}
+    runs.build(runs.classifier_config(unfreezing(changes, schedule=["body"])))
+    assert "(head) at a rate of 0.01." in caplog.text
+
+
 @pytest.mark.parametrize(
     "scheduler",
     [

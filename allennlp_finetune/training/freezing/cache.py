@@ -141,7 +141,9 @@ class FrozenCache:
         self._boundary = max((one for one in found.steps_at if one <= frozen), default=0)
         if not self._boundary:
             if before:
-                logger.info("'cache_frozen' ends here, because a weight below its blocks trains.")
+                logger.info(
+                    "'cache_frozen' ends here, because the lowest block or its input trains."
+                )
             return
         paths = self._paths(found, found.kept_together(self._boundary, self.limit))
         if paths[self._boundary] == self._path:
