@@ -11,15 +11,14 @@ from benchmarks.recipe import OUR_RESULTS, SEEDS, TASKS, outcome
 from benchmarks.task_results import Results, processor
 
 WITHOUT: dict[str, JsonDict] = {
-    # The body keeps its epochs, its warm-up and the highest rate that it reaches.
+    # The body keeps its epochs and its warm-up.
     "The head's stage": {
-        "trainer.num_epochs": 2,
-        "trainer.learning_rate_scheduler.warmup_steps": 25,
-        "trainer.optimizer.encoder_lr": 3e-4,
+        "trainer.num_epochs": 3,
+        "trainer.learning_rate_scheduler": {"type": "cosine_annealing", "warmup_steps": 50},
         "trainer.callbacks": [{"type": "export_transformer"}],
     },
     "The cache": {"trainer.cache_frozen": False, "trainer.frozen_in_eval_mode": True},
-    "The rates by part": {"trainer.optimizer.base.lr": 5e-4},
+    "The rates by part": {"trainer.optimizer.base.lr": 3e-4},
     "Label smoothing": {"model.label_smoothing": 0.0},
 }
 

@@ -83,7 +83,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds the tasks' folders")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--only-trainer", action="store_true")
-    parser.add_argument("--without-onednn", action="store_true", help="time that too, one seed")
     parser.add_argument("--picture", type=Path, help="where to draw score against time")
     parser.add_argument(
         "--results", type=Path, default=OUR_RESULTS, help="ours; delete it after a change"
@@ -100,13 +99,9 @@ def main() -> None:
             recipe = outcome(ours, ["benchmarks.task_recipe", task])
             ratios.append(baseline.seconds / recipe.seconds)
             rows[-1] += [str(recipe), f"{ratios[-1]:.2f}x"]
-            if args.without_onednn:
-                command = ["benchmarks.task_recipe", task, "--without-onednn"]
-                rows[-1].append(f"{baseline.seconds / outcome(ours, command, [1]).seconds:.2f}x")
             if args.picture:
                 panels[task] = Panel(_trainer_points(theirs, task, rate, epochs), recipe.point(""))
-    headings = ["Task", "Its setting", "Trainer", "Ours", "Speed", "Without oneDNN"]
-    print(tabulate(rows, headings[: len(rows[0])], "github"))
+    print(tabulate(rows, ["Task", "Its setting", "Trainer", "Ours", "Speed"], "github"))
     print(f"Test scores with their standard errors, and median times on {processor()}.")
     if ratios:
         print(f"The geometric mean of the speeds is {statistics.geometric_mean(ratios):.2f}x.")

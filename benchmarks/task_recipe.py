@@ -17,7 +17,6 @@ from allennlp.common.util import JsonDict
 
 import allennlp_finetune  # noqa: F401
 import benchmarks.turn_callback  # noqa: F401
-from allennlp_finetune.modeling.speedups import linear
 from benchmarks.tasks import MODEL, TASKS, Task
 
 
@@ -70,14 +69,8 @@ def main() -> None:
     parser.add_argument("--overrides", default="{}")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--dev-only", action="store_true", help="for choosing settings")
-    parser.add_argument(
-        "--without-onednn", action="store_true", help="multiply through MKL, as the Trainer does"
-    )
-    args = parser.parse_args()
-    if args.without_onednn:
-        vars(linear)["is_onednn_faster"] = lambda: False
     with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps(measure(args, Path(folder))))
+        print(json.dumps(measure(parser.parse_args(), Path(folder))))
 
 
 if __name__ == "__main__":

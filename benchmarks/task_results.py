@@ -57,7 +57,7 @@ class Results:
         return result
 
     def scores(self, command: Sequence[str]) -> Result:
-        """From any processor, since another one only rounds differently."""
+        """The first that was kept. Another processor's rounding acts much like another seed."""
         return (self._kept(command) or [self._run(command)])[0]
 
     def seconds(self, commands: Sequence[Sequence[str]]) -> list[float]:
