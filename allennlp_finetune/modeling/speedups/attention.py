@@ -4,7 +4,7 @@ torch's fused kernel takes no dropout there, and computes all that an explicit m
 """
 
 import functools
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 import transformers
@@ -24,6 +24,9 @@ from allennlp_finetune.modeling.speedups.visibility import (
 MOST_KEYS_KEPT = 256
 # Without dropout, torch's kernel is the faster unless enough can be skipped.
 _MOST_PAIRS_COMPUTED = 0.6
+_EXTRAS = ("position_bias", "softcap", "head_mask")
+#: An attention module's attribute. It is given each `Call`, and may return the result.
+HOOK = "attention_hook"
 
 
 def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
@@ -138,20 +141,31 @@ def _is_autocast() -> bool:
     return one.mm(one).dtype != torch.float32
 
 
-def _blocks_if_faster(
-    query: Tensor, mask: Optional[Tensor], is_causal: bool, probability: float
-) -> Optional[list[Block]]:
-    length = query.size(2)
-    if probability and not is_representable(probability):
+class Call(NamedTuple):
+    """One attention. Its tensors are (batch, heads, length, width)."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Optional[Tensor]
+    is_causal: bool
+    probability: float
+    scale: float
+
+    def blocks(self) -> Optional[list[Block]]:
+        """None where torch's kernel is the faster."""
+        query, mask, probability = self.query, self.mask, self.probability
+        length = query.size(2)
+        if probability and not is_representable(probability):
+            return None
+        if mask is None:
+            return unmasked_blocks(length, self.is_causal, query.dtype) if probability else None
+        if mask.requires_grad or mask.shape[1:] not in ((1, 1, length), (1, length, length)):
+            return None
+        blocks = masked_blocks(mask, query.dtype)
+        if blocks and (probability or share_computed(blocks) <= _MOST_PAIRS_COMPUTED):
+            return blocks
         return None
-    if mask is None:
-        return unmasked_blocks(length, is_causal, query.dtype) if probability else None
-    if mask.requires_grad or mask.shape[1:] not in ((1, 1, length), (1, length, length)):
-        return None
-    blocks = masked_blocks(mask, query.dtype)
-    if blocks and (probability or share_computed(blocks) <= _MOST_PAIRS_COMPUTED):
-        return blocks
-    return None
 
 
 def _attention(
@@ -164,44 +178,53 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> Any:
-    blocks, probability = None, options.get("dropout", 0.0)
-    if (
-        getattr(module, "attends_in_blocks", False)
-        and not transformers.utils.is_torchdynamo_compiling()
-        and query.device.type == "cpu"
-        and query.dtype == key.dtype == value.dtype == torch.float32
-        and not (args or _is_autocast())
-        and query.numel()
-        and (query.size(0), query.size(2)) == (key.size(0), key.size(2))
-        and all(options.get(name) is None for name in ("position_bias", "softcap", "head_mask"))
-    ):
+    hook, in_blocks = getattr(module, HOOK, None), getattr(module, "attends_in_blocks", False)
+    if (hook or in_blocks) and not args and all(options.get(name) is None for name in _EXTRAS):
         is_causal = options.get("is_causal")
         if is_causal is None:
             is_causal = getattr(module, "is_causal", True)
-        blocks = _blocks_if_faster(query, attention_mask, is_causal, probability)
-    if blocks is None:
-        return sdpa(module, query, key, value, attention_mask, *args, **options)
-    scale = options.get("scaling") or query.size(-1) ** -0.5
-    return attend(query, key, value, blocks, probability, scale), None
+        probability = options.get("dropout", 0.0)
+        scale = options.get("scaling") or query.size(-1) ** -0.5
+        call = Call(query, key, value, attention_mask, is_causal, probability, scale)
+        if hook and (result := hook(call)) is not None:
+            return result, None
+        if (
+            in_blocks
+            and not transformers.utils.is_torchdynamo_compiling()
+            and query.device.type == "cpu"
+            and query.dtype == key.dtype == value.dtype == torch.float32
+            and not _is_autocast()
+            and query.numel()
+            and (query.size(0), query.size(2)) == (key.size(0), key.size(2))
+            and (blocks := call.blocks())
+        ):
+            return attend(query, key, value, blocks, probability, scale), None
+    return sdpa(module, query, key, value, attention_mask, *args, **options)
 
 
-def skips_hidden_keys(transformer: Any) -> bool:
-    """Whether the model's attention comes here, so that a long row of records costs no more."""
+def is_plain_sdpa(transformer: Any) -> bool:
     return (
-        getattr(transformer, "_supports_attention_backend", False)
-        and transformer.config._attn_implementation == "sdpa"
+        getattr(transformer.config, "_attn_implementation", None) == "sdpa"
         and transformer.dtype == torch.float32
+        and transformer.device.type == "cpu"
         and not _is_autocast()
     )
 
 
-def use_block_attention(transformer: Any) -> None:
-    """Route this model's "sdpa" attention here. Other models in the process keep torch's."""
+def skips_hidden_keys(transformer: Any) -> bool:
+    """Whether the model's attention comes here, so that a long row of records costs no more."""
+    return getattr(transformer, "_supports_attention_backend", False) and is_plain_sdpa(transformer)
+
+
+def route_sdpa() -> None:
+    """Have "sdpa" attention come here. It goes on to torch unless its module is marked."""
     functions = getattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
-    if functions is None:
-        return
-    if getattr(functions["sdpa"], "func", None) is not _attention:
+    if functions is not None and getattr(functions["sdpa"], "func", None) is not _attention:
         functions["sdpa"] = functools.partial(_attention, functions["sdpa"])
+
+
+def use_block_attention(transformer: Any) -> None:
+    route_sdpa()
     for module in transformer.modules():
         if "Attention" in type(module).__name__:
             module.attends_in_blocks = True

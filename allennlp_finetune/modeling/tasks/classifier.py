@@ -1,5 +1,6 @@
 """The `transformer_classifier` model."""
 
+import functools
 from typing import Any, Dict, Optional
 
 import torch
@@ -10,7 +11,13 @@ from allennlp.models import Model
 from torch import Tensor
 
 from allennlp_finetune.modeling.heads import CLASSIFIER
+from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.modeling.relabelling import PROBLEMS, Labels
+from allennlp_finetune.modeling.speedups.first_token import (
+    Projections,
+    find_projections,
+    from_first_token,
+)
 from allennlp_finetune.modeling.speedups.pruning import positions_needed
 from allennlp_finetune.modeling.tasks import losses
 from allennlp_finetune.modeling.tasks.example import (
@@ -78,6 +85,16 @@ class TransformerClassifier(TaskModel):
         needed = positions_needed(self.transformer, inputs, None)
         self._reads_end = ends[1] in needed.values()
         return [name for name, positions in needed.items() if positions in ends]
+
+    def _probe_last_attention(self) -> Optional[Projections]:
+        if self._reads_end or not self._prunable:
+            return None
+        ids = self._sample()
+        run = functools.partial(self._run, ids, ids >= 0, None)
+        with torch.no_grad(), torch.random.fork_rng([]):
+            found, expected = find_projections(self.transformer, self._prunable, run), run()
+            with from_first_token(self.transformer, found):
+                return found if agree(expected, run()) else None
 
     def _ends(self, ids: Tensor, mask: Tensor) -> Tensor:
         """A decoder is read at its last token, or before it if that is also its padding token."""

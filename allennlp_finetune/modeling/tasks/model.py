@@ -20,6 +20,7 @@ from allennlp_finetune.modeling.heads import Head
 from allennlp_finetune.modeling.objectives import NO_TARGET
 from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.modeling.relabelling import Labels
+from allennlp_finetune.modeling.speedups.first_token import Projections, from_first_token
 from allennlp_finetune.modeling.speedups.linear import onednn_products
 from allennlp_finetune.modeling.speedups.pruning import only_at, widest
 from allennlp_finetune.modeling.tasks.example import LABELS, Example
@@ -93,6 +94,7 @@ class TaskModel(TransformerModel):
             self._prunable = self._probe_pruning() if self._ignores_padding and speedups else []
         #: Those of them whose output can stay without the other positions.
         self._inner = self._probe_inner(widest(self.transformer, self._prunable))
+        self._last_attention = self._probe_last_attention()
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
@@ -197,6 +199,10 @@ class TaskModel(TransformerModel):
             except (RuntimeError, ValueError, IndexError):  # the model needs the batch's shape
                 return []
 
+    def _probe_last_attention(self) -> Optional[Projections]:
+        """For a head that reads the first token alone."""
+        return None
+
     def _logits(
         self, ids: Tensor, mask: Tensor, types: Optional[Tensor], is_read: Tensor
     ) -> Tensor:
@@ -209,7 +215,8 @@ class TaskModel(TransformerModel):
         if not self.speedups or (self.training and loading.is_checkpointing(self.transformer)):
             return self._run(ids, mask, types)
         pruned = only_at(self.transformer, self._prunable, is_read, self._inner)
-        with pruned, onednn_products(self.transformer):
+        first_token = from_first_token(self.transformer, self._last_attention)
+        with pruned, first_token, onednn_products(self.transformer):
             return self._run(ids, mask, types)
 
     def _run_by_length(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
