@@ -16,7 +16,7 @@ from pathlib import Path
 from allennlp.common import Params
 from allennlp.common.util import JsonDict
 
-from benchmarks.tasks import TASKS, on_one_thread
+from benchmarks.tasks import TASKS, on_one_thread, seed_keys
 
 RECIPES = ("plain", "classifier", "text_classifier")
 _CONFIGS = Path(__file__).parent.parent / "training_config"
@@ -50,8 +50,7 @@ def config(args: argparse.Namespace, recipe: str, seed: int) -> JsonDict:
         part["model_name"] = args.model
     for key, split in {"train": "train", "validation": "dev", "test": "test"}.items():
         settings[f"{key}_data_path"] = str(TASKS["acl_arc"].path(args.data.resolve(), split))
-    seeds = dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], seed)
-    return {**settings, **seeds, "evaluate_on_test": True}
+    return {**settings, **seed_keys(seed), "evaluate_on_test": True}
 
 
 def train(settings: JsonDict) -> tuple[float, float, float]:

@@ -15,7 +15,7 @@ from allennlp.common import Params
 from allennlp.common.util import JsonDict
 
 import allennlp_finetune  # noqa: F401
-from benchmarks.tasks import MODEL, TASKS
+from benchmarks.tasks import MODEL, TASKS, seed_keys
 
 _CONFIG = Path(__file__).parent.parent / "training_config" / "tagger_adapted.jsonnet"
 
@@ -29,7 +29,7 @@ def _tagged_file(data: Path, split: str, folder: Path) -> str:
 
 def _overrides(args: argparse.Namespace, folder: Path) -> JsonDict:
     return {
-        **dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], args.seed),
+        **seed_keys(args.seed),
         "dataset_reader.reader.token_indexers.tokens.model_name": args.model,
         "model.text_field_embedder.token_embedders.tokens.model_name": args.model,
         "model.encoder.input_dim": transformers.AutoConfig.from_pretrained(args.model).hidden_size,

@@ -17,7 +17,7 @@ from allennlp.common.util import JsonDict
 
 import allennlp_finetune  # noqa: F401
 import benchmarks.turn_callback  # noqa: F401
-from benchmarks.tasks import MODEL, TASKS, Task
+from benchmarks.tasks import MODEL, TASKS, Task, seed_keys
 
 
 def _train_file(task: Task, data: Path, folder: Path) -> Path:
@@ -31,7 +31,7 @@ def _train_file(task: Task, data: Path, folder: Path) -> Path:
 def _overrides(args: argparse.Namespace, folder: Path) -> JsonDict:
     task = TASKS[args.task]
     return {
-        **dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], args.seed),
+        **seed_keys(args.seed),
         **dict.fromkeys(["dataset_reader.model_name", "model.model_name"], args.model),
         **({} if task.is_tagging else {"dataset_reader.label_key": task.label_key}),
         "dataset_reader.cache_directory": False,

@@ -72,3 +72,7 @@ def on_one_thread() -> dict[str, str]:
     """The environment of a measured process."""
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     return {**os.environ, **threads, "TOKENIZERS_PARALLELISM": "false"}
+
+
+def seed_keys(seed: int) -> dict[str, int]:
+    return dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], seed)

@@ -203,3 +203,19 @@ def check_finetune_setup(trainer: "FinetuneTrainer", validate_first: bool) -> No
             "With 'num_workers', the order of the data differs from run to run, so neither a "
             "repeat nor --recover is exact. Remove the key if you need them to be."
         )
+
+
+def warn_of_a_short_schedule(trainer: "FinetuneTrainer") -> None:
+    scheduler, steps = trainer._learning_rate_scheduler, trainer._run_length.steps
+    if isinstance(scheduler, CosineAnnealing):
+        span, floor, keys = scheduler.t_max, scheduler.floor, "'t_max'"
+    elif isinstance(scheduler, PolynomialDecay):
+        span, floor = scheduler.total_steps, scheduler.end_learning_rate
+        keys = "'num_epochs' and 'num_steps_per_epoch'"
+    else:
+        return
+    if span and steps and span < steps and not floor:
+        logger.warning(
+            f"The schedule reaches a rate of 0 at step {span:,} of {steps:,}, so later steps train "
+            f"nothing. Leave {keys} out of the scheduler, and it spans the run."
+        )

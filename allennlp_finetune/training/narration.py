@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING
 
 from allennlp.common import util as common_util
 from allennlp.training import GradientDescentTrainer
-from allennlp.training.learning_rate_schedulers import PolynomialDecay
 
 from allennlp_finetune.console.text import describe_metrics, number
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.training.loop.validation import watched_metrics
-from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
 
 if TYPE_CHECKING:
@@ -105,22 +103,6 @@ def say_test_result(trainer: GradientDescentTrainer, metrics: dict[str, float]) 
     if tested:
         logger.info(f"On the test data: {describe_metrics(tested, watched_metrics(trainer))}")
     logger.info(f"All metrics are in {Path(trainer._serialization_dir, 'metrics.json')}")
-
-
-def warn_of_a_short_schedule(trainer: "FinetuneTrainer") -> None:
-    scheduler, steps = trainer._learning_rate_scheduler, trainer._run_length.steps
-    if isinstance(scheduler, CosineAnnealing):
-        span, floor, keys = scheduler.t_max, scheduler.floor, "'t_max'"
-    elif isinstance(scheduler, PolynomialDecay):
-        span, floor = scheduler.total_steps, scheduler.end_learning_rate
-        keys = "'num_epochs' and 'num_steps_per_epoch'"
-    else:
-        return
-    if span and steps and span < steps and not floor:
-        logger.warning(
-            f"The schedule reaches a rate of 0 at step {span:,} of {steps:,}, so later steps train "
-            f"nothing. Leave {keys} out of the scheduler, and it spans the run."
-        )
 
 
 def warn_if_past_the_schedule(trainer: "FinetuneTrainer") -> None:

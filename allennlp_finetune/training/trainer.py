@@ -34,7 +34,7 @@ from allennlp_finetune.console import CONSOLES, LOG_ONLY
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
 from allennlp_finetune.training import narration, run_folder
 from allennlp_finetune.training.assembly import assemble
-from allennlp_finetune.training.checks import check_finetune_setup
+from allennlp_finetune.training.checks import check_finetune_setup, warn_of_a_short_schedule
 from allennlp_finetune.training.freezing.cache import CACHE_LIMIT_GB, FrozenCache
 from allennlp_finetune.training.freezing.modes import FrozenInEvalMode
 from allennlp_finetune.training.length import RunLength, count_steps
@@ -200,7 +200,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         schedules.fit_to_max_steps(self._learning_rate_scheduler, self._run_length, None)
         self._training_state = TrainingState(self)
         narration.say_what_trains(self)
-        narration.warn_of_a_short_schedule(self)
+        warn_of_a_short_schedule(self)
 
     def train(self) -> Dict[str, Any]:
         if self._num_epochs != (self._run_length.epochs or self._run_length.max_steps):
