@@ -10,7 +10,7 @@ install: .venv/.installed
 # AllenNLP's own pins no longer resolve, so it comes second and without them.
 .venv/.installed: setup.py constraints.txt allennlp_compat.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[lora,parquet,report,test,lint]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[generation,lora,parquet,report,test,lint]"
 	$(BIN)/pip install --quiet --no-deps $(HOST)
 	touch $@
 

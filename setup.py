@@ -38,6 +38,7 @@ OWN_REQUIREMENTS = [
     "charset-normalizer>=3.0",
     "ijson>=3.2",
     "jinja2>=3.1",
+    "regex",
     "tabulate>=0.9",
     "xopen[zstd]>=2.0",
 ]
@@ -75,6 +76,7 @@ setup(
     install_requires=HOST_REQUIREMENTS + OWN_REQUIREMENTS,
     extras_require={
         "classic": ["allennlp==2.10.1", "numpy<2"],
+        "generation": ["rouge-score>=0.1.2", "sacrebleu>=2.0"],
         "lora": ["peft>=0.17"],
         "parquet": ["pyarrow>=12"],
         "report": ["matplotlib>=3.6"],

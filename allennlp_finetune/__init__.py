@@ -30,6 +30,7 @@ from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.tasks.classifier import TransformerClassifier
 from allennlp_finetune.modeling.tasks.tagger import TransformerTagger
 from allennlp_finetune.training.export import ExportTransformer
+from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.optimizer import TransformerOptimizer
 from allennlp_finetune.training.recorder import RunRecorder
 from allennlp_finetune.training.scheduler import CosineAnnealing
@@ -40,6 +41,7 @@ __all__ = [
     "CosineAnnealing",
     "ExportTransformer",
     "FinetuneTrainer",
+    "GenerationMetrics",
     "GradualUnfreeze",
     "LanguageModelHead",
     "RunRecorder",

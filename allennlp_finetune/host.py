@@ -22,8 +22,9 @@ from allennlp.commands.train import TrainModel
 from allennlp.common import Params, Tqdm
 from allennlp.common import logging as common_logging
 from allennlp.common.util import JsonDict, is_distributed
-from allennlp.data import DatasetReader, Vocabulary
+from allennlp.data import DataLoader, DatasetReader, Vocabulary
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
+from allennlp.evaluation import SimpleEvaluator
 from allennlp.models import Model, archival
 from allennlp.nn.initializers import PretrainedModelInitializer
 from allennlp.predictors import Predictor
@@ -42,6 +43,7 @@ from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training import checks, loaders, narration, run_folder
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
+from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loop.divergence import NonFiniteError
 from allennlp_finetune.training.loop.seeding import preserved_random_state
@@ -166,6 +168,10 @@ def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: A
             run.model.write_snapshot(run.serialization_dir)
     if isinstance(run.model, TaskModel) and run.evaluation_data_loader is not None:
         check_labels(run.model, run.trainer.data_loader, run.evaluation_data_loader)
+    if run.evaluation_data_loader is not None and run.evaluate_on_test:
+        for callback in getattr(run.trainer, "_callbacks", ()):
+            if isinstance(callback, GenerationMetrics):  # a test file may have no prompts
+                callback.read(run.model, run.evaluation_data_loader)
     if run_config.names_plugin(run) and run.trainer._primary:
         archiving.forget_expected(Path(run.serialization_dir))
         bundle_checkpoints(run.model, Path(run.serialization_dir))
@@ -271,6 +277,9 @@ def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) ->
         )
         run.evaluate_on_test = False
     with workers.outside_process_group():
+        for callback in run.trainer._callbacks if has_test and run.evaluate_on_test else ():
+            if isinstance(callback, GenerationMetrics):
+                callback.evaluate(run.model, loader)
         original(run, metrics)
     narration.say_test_result(run.trainer, metrics)
 
@@ -329,13 +338,37 @@ def _load_for_whole_data(original: Original, *args: Any, **kwargs: Any) -> archi
     return archive
 
 
+_evaluating = Wrap(
+    SimpleEvaluator, "__call__", "in `evaluate`, adds the run's `generation_metrics`"
+)
+
+
+def _with_generation_metrics(config: JsonDict) -> ContextManager[None]:
+    callback = run_config.generation_metrics_of(config)
+
+    def run(
+        original: Original,
+        evaluator: SimpleEvaluator,
+        model: Model,
+        loader: DataLoader,
+        *args: object,
+        **keys: object,
+    ) -> JsonDict:
+        if callback is not None:
+            callback.evaluate(model, loader)
+        return original(evaluator, model, loader, *args, **keys)
+
+    return _evaluating.scoped(run)
+
+
 @Wrap(evaluate, "evaluate_from_archive", "gives our models the brief console").by_name
 def _evaluate(original: Original, keys: JsonDict) -> JsonDict:
     config = run_config.archived(keys["archive_file"], keys.get("cmd_overrides", ""))
     if run_config.builds_task_model(config):
         keys["batch_weight_key"] = keys.get("batch_weight_key") or "num_tokens"
     with _console_for(config) as is_brief, _opening_archive.scoped(_load_for_whole_data):
-        metrics = original(**keys)
+        with _with_generation_metrics(config):
+            metrics = original(**keys)
         if is_brief:
             logger.info(f"Metrics: {json.dumps(metrics, indent=2)}")
     return metrics

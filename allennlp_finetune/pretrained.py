@@ -8,12 +8,12 @@ import transformers
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from tokenizers import AddedToken
-from transformers import PretrainedConfig, PreTrainedTokenizerFast
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from allennlp_finetune.hub import HubOptions, find_file, find_origin
 from allennlp_finetune.registration import require, require_choice, suggestion
 
-OBJECTIVES = ("causal", "masked")
+OBJECTIVES = ("causal", "masked", "seq2seq")
 _NO_OPTIONS = HubOptions()
 # Scripts in which no space parts a word from the next, or from its particles.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
@@ -108,13 +108,20 @@ def load_config(
 def find_objective(config: PretrainedConfig, given: Optional[str]) -> str:
     if given is not None:
         require_choice("objective", given, OBJECTIVES)
-    if getattr(config, "is_encoder_decoder", False):
+    has_encoder = getattr(config, "is_encoder_decoder", False)
+    if given is not None and (given == "seq2seq") != has_encoder:
         raise ConfigurationError(
-            f"'model_name' is {config.name_or_path!r}, an encoder-decoder model. transformer_lm "
-            "trains causal models such as GPT-2 and masked ones such as BERT; choose one of those."
+            f"'objective' is '{given}', but {config.name_or_path!r} is "
+            f"{'an' if has_encoder else 'no'} encoder-decoder model. Leave the key out, or choose "
+            "another 'model_name'."
         )
-    if given is not None:
-        return given
+    if has_encoder and not hasattr(transformers, "GenerationConfig"):
+        raise ConfigurationError(
+            f"'model_name' is {config.name_or_path!r}, an encoder-decoder model, which needs a "
+            f"newer transformers than {transformers.__version__}. Use the current stack."
+        )
+    if given is not None or has_encoder:
+        return given or "seq2seq"
     architecture = (config.architectures or [""])[0]
     is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not is_remote and "AutoModelForMaskedLM" in getattr(config, "auto_map", {}):
@@ -127,6 +134,9 @@ def find_objective(config: PretrainedConfig, given: Optional[str]) -> str:
 def position_limit(config: PretrainedConfig) -> Optional[int]:
     """The longest row that the model takes, if it has a limit."""
     config = text_config(config)
+    sides = [one for name, one in _inner_configs(config).items() if name in ("encoder", "decoder")]
+    if sides:
+        return min(filter(None, map(position_limit, sides)), default=None)
     limit = getattr(config, "max_position_embeddings", None)
     if not isinstance(limit, int) or limit <= 0:
         return None
@@ -140,6 +150,14 @@ def _as_added_token(text: str) -> Union[str, AddedToken]:
     edges = (text[0], text[-1])
     is_word = all(c.isalnum() and not unicodedata.name(c, "").startswith(_UNSPACED) for c in edges)
     return AddedToken(text, single_word=True, normalized=True) if is_word else text
+
+
+def require_offsets(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not tokenizer.is_fast:
+        raise ConfigurationError(
+            f"The tokenizer of {tokenizer.name_or_path!r} gives no character offsets. Use a "
+            "'model_name' or 'tokenizer_name' that has a tokenizer.json."
+        )
 
 
 @dataclass(frozen=True)
@@ -165,7 +183,7 @@ class TokenizerSource:
         key = "tokenizer_name" if tokenizer_name else "model_name"
         return cls(tokenizer_name or model_name, tuple(tokens), key, hub)  # type: ignore[arg-type]
 
-    def load_unchanged(self) -> PreTrainedTokenizerFast:
+    def load_unchanged(self) -> PreTrainedTokenizerBase:
         name, hub = self.name, self.hub
         if self.key != "model_name":
             hub = HubOptions(None, hub.trust_remote_code)  # the revision is the model's
@@ -178,14 +196,9 @@ class TokenizerSource:
                 raise ValueError("it has no tokenizer files")
         except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
             raise unloadable(self.key, self.name, "tokenizer", error, hub) from error
-        if not tokenizer.is_fast:
-            raise ConfigurationError(
-                f"'{self.key}' is {self.name!r}, whose tokenizer gives no character offsets. "
-                "Use a model that has a tokenizer.json."
-            )
         return tokenizer
 
-    def load(self) -> PreTrainedTokenizerFast:
+    def load(self) -> PreTrainedTokenizerBase:
         tokenizer = self.load_unchanged()
         tokenizer.add_tokens([_as_added_token(text) for text in self.added_tokens])
         return tokenizer

@@ -4,21 +4,23 @@ import json
 import os
 import tarfile
 from pathlib import Path
-from typing import Union
+from typing import Optional, Union
 
 from allennlp.commands.train import TrainModel
-from allennlp.common import Registrable
+from allennlp.common import Params, Registrable
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.file_utils import cached_path
 from allennlp.common.params import parse_overrides, with_overrides
 from allennlp.common.util import JsonDict
 from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer, Trainer
+from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.data.splitting import SplitReader
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training.attachment import AttachedCallback
+from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.loaders import readers_in
 from allennlp_finetune.training.optimizer import group_plans, is_wrapped
 from allennlp_finetune.training.scheduler import CosineAnnealing
@@ -63,6 +65,15 @@ def is_ours(config: JsonDict) -> bool:
 
 def builds_task_model(config: JsonDict) -> bool:
     return _builds(config.get("model"), Model, TaskModel)
+
+
+def generation_metrics_of(config: JsonDict) -> Optional[GenerationMetrics]:
+    trainer = config.get("trainer")
+    for keys in (trainer.get("callbacks") or ()) if isinstance(trainer, dict) else ():
+        if _builds(keys, TrainerCallback, GenerationMetrics):
+            keys = Params(dict(keys)) if isinstance(keys, dict) else keys
+            return TrainerCallback.from_params(keys, serialization_dir="")
+    return None
 
 
 def is_brief(config: JsonDict) -> bool:

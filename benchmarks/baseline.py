@@ -1,4 +1,4 @@
-"""Trains with the Hugging Face Trainer or TRL's SFTTrainer, on batches that it is handed.
+"""Trains with the Hugging Face Trainer, its Seq2SeqTrainer or TRL's SFTTrainer, on given batches.
 
 The batches are already tokenized, packed and masked, so the baselines pay for none of that.
 """
@@ -45,7 +45,10 @@ def main(job_file: Path) -> None:
     config.use_cache = False
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForSeq2SeqLM if work.pair_keys else auto
     model = auto.from_pretrained(work.model_name, config=config, dtype=torch.float32)
+    for batch in batches if work.pair_keys else ():
+        batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
     # The Trainer spreads its smoothing over the target too; this is the same loss as ours.
     smoothing = work.smoothing * config.vocab_size / (config.vocab_size - 1)
     settings = {
@@ -80,6 +83,9 @@ def main(job_file: Path) -> None:
 
         arguments = trl.SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True})
         trl.SFTTrainer(args=arguments, **parts).train()
+    elif job["library"] == "Seq2SeqTrainer":
+        arguments = transformers.Seq2SeqTrainingArguments(**settings)
+        transformers.Seq2SeqTrainer(args=arguments, **parts).train()
     else:
         transformers.Trainer(args=transformers.TrainingArguments(**settings), **parts).train()
     if "validation" in job:

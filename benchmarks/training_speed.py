@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 import transformers
@@ -22,17 +22,25 @@ from benchmarks.workloads import Workload, baseline_command, our_command
 GPT2 = "distilbert/distilgpt2"
 BERT = "distilbert/distilbert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 FROZEN = "ours, embeddings and 4 blocks frozen"
+PAIRS = ("data/questions.jsonl", "question", "answer")
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 
-def comparisons(text: str, chats: str) -> dict[str, tuple[Workload, list[str]]]:
+def comparisons(
+    text: str, chats: str, pairs: Sequence[str]
+) -> dict[str, tuple[Workload, list[str]]]:
     large = Workload(GPT2, text, 0.1, rows=8, length=512)
     return {
         "smoothed": (Workload(GPT2, text, 0.1), ["Trainer", FROZEN]),
         "unsmoothed": (Workload(GPT2, text), ["Trainer", "TRL"]),
         "masked": (Workload(BERT, text, 0.1), ["Trainer"]),
         "chats": (Workload(SMOL, chats), ["Trainer", "TRL"]),
+        "seq2seq": (
+            Workload(T5, pairs[0], 0.1, rows=16, pair_keys=(pairs[1], pairs[2])),
+            ["Seq2SeqTrainer"],
+        ),
         "memory": (large, ["Trainer"]),
         "checkpointed": (dataclasses.replace(large, checkpointing=True), ["Trainer"]),
     }
@@ -86,7 +94,7 @@ def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
             for contender in contenders.values():
                 contender.stop()
 
-    unit = "targets" if title == "chats" else "tokens"
+    unit = "targets" if title in ("chats", "seq2seq") else "tokens"
     sizes = [
         int((batch["labels"] != -100 if unit == "targets" else batch["attention_mask"]).sum())
         for batch in batches[warm_up:]
@@ -149,17 +157,20 @@ def compare_perplexity(text: str, length: int, steps: int = 50) -> None:
 
 
 def main() -> None:
-    names = [*comparisons("", ""), "perplexity"]
+    names = [*comparisons("", "", PAIRS), "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--text", default="data/reference.txt")
     parser.add_argument("--chats", default="data/chats.jsonl")
+    parser.add_argument(
+        "--pairs", nargs=3, default=PAIRS, metavar=("FILE", "PROMPT_KEY", "COMPLETION_KEY")
+    )
     parser.add_argument("--perplexity-length", type=int, default=256)
     args = parser.parse_args()
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{torch.get_num_threads()} threads, {versions}")
-    for name, (work, others) in comparisons(args.text, args.chats).items():
+    for name, (work, others) in comparisons(args.text, args.chats, args.pairs).items():
         if name in args.only:
             compare(name, work, others, args.rounds)
     if "perplexity" in args.only:

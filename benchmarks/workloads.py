@@ -4,7 +4,10 @@ import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Optional
+
+if TYPE_CHECKING:
+    from allennlp_finetune.modeling.objectives import TokenBatch
 
 RATE = 5e-5
 WEIGHT_DECAY = 0.01
@@ -24,6 +27,8 @@ class Workload:
     #: Keys for the model's config, and for our optimizer.
     overrides: dict[str, Any] = field(default_factory=dict)
     freezing: dict[str, Any] = field(default_factory=dict)
+    #: The fields of the prompt and the completion, for a seq2seq model.
+    pair_keys: Optional[tuple[str, str]] = None
 
     def config(self) -> dict[str, Any]:
         return {
@@ -31,7 +36,8 @@ class Workload:
                 "type": "transformer_lm",
                 "model_name": self.model_name,
                 "max_length": self.length,
-                "packing": True,
+                "packing": self.pair_keys is None,
+                **dict(zip(("prompt_key", "completion_key"), self.pair_keys or ())),
             },
             # Repeated, so that a small file lasts for every round within one epoch.
             "train_data_path": [self.data] * (1 + 400_000 // Path(self.data).stat().st_size),
@@ -82,8 +88,21 @@ class Workload:
             batch = {"input_ids": ids, "labels": labels, "attention_mask": rows.attention_mask}
             if rows.position_ids is not None:
                 batch["position_ids"] = rows.position_ids
+            if reader.objective == "seq2seq":
+                batch = self._parted(rows)
             batches.append(batch)
         return batches
+
+    def _parted(self, rows: "TokenBatch") -> dict[str, Any]:
+        """Padded by transformers' own collator."""
+        import transformers
+
+        records = [
+            {"input_ids": ids[real & ~is_target].tolist(), "labels": ids[is_target].tolist()}
+            for ids, real, is_target in zip(*rows[:3])
+        ]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.model_name)
+        return dict(transformers.DataCollatorForSeq2Seq(tokenizer)(records))
 
 
 def our_command(config: dict[str, Any], folder: Path) -> list[str]:

@@ -95,6 +95,10 @@ def main(folder: Path) -> None:
     rows = docstrings()
     write_json_lines(folder / "docstrings.jsonl", ({"text": t, "label": m} for m, _, t in rows))
     (folder / "entities.conll").write_text("\n".join(entity_lines(rows)) + "\n", "utf-8")
+    write_json_lines(
+        folder / "names.jsonl",
+        ({"module": m, "docstring": text, "name": name} for m, name, text in rows),
+    )
     questions = [(f"What does {module}.{name} do?", text) for module, name, text in rows]
     write_json_lines(
         folder / "questions.jsonl",

@@ -61,7 +61,7 @@ def test_the_packages_import_one_another_as_the_architecture_page_says():
         "data": {"modeling"},
         "inference": {"modeling"},
         "exporting": {"modeling"},
-        "training": {"planning", "modeling", "exporting", "data"},
+        "training": {"planning", "modeling", "exporting", "data", "inference"},
         "reporting": {"planning", "modeling", "training"},
     }
     for room, others in allowed.items():

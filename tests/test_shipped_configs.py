@@ -42,6 +42,7 @@ def checkout(isolated, demo_data):
         ),
         "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.folder("llama", max_position_embeddings=256),
         "sentence-transformers/all-MiniLM-L6-v2": tiny.folder("bert", max_position_embeddings=512),
+        "google-t5/t5-small": tiny.folder("t5"),
         ": 768": ": 16",
     }
     for path in Path("training_config").iterdir():

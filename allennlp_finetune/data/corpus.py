@@ -79,6 +79,11 @@ class Corpus:
             self._notes.move_to(record.line)
             yield record
 
+    def records(self) -> Iterator[Record]:
+        """Those that iterating would tokenize."""
+        for index in range(len(self.files)):
+            yield from self._own_records(index)
+
     def __iter__(self) -> Iterator[tuple[int, Encoded]]:
         for index, path in enumerate(self.files):
             self._notes.file_index = index

@@ -50,6 +50,10 @@ class Counts:
     tokens_cut_off: int = 0
     too_long: Tally = field(default_factory=Tally)
     without_target: Tally = field(default_factory=Tally)
+    #: Where a completion has a limit of its own, beside that of its prompt.
+    max_target_length: int = 0
+    truncated_targets: Tally = field(default_factory=Tally)
+    targets_cut_off: int = 0
 
 
 class Layout(Protocol):

@@ -1,7 +1,8 @@
 """The `transformer_lm` dataset reader."""
 
+import itertools
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, Iterator, Optional
 
 import numpy as np
 from allennlp.common.checks import ConfigurationError
@@ -13,22 +14,20 @@ from allennlp_finetune.data import cache, summary
 from allennlp_finetune.data.cached_reader import CachedReader, checked_names
 from allennlp_finetune.data.corpus import Corpus
 from allennlp_finetune.data.errors import RecordError, data_error
-from allennlp_finetune.data.files import DataPath
+from allennlp_finetune.data.files import DataPath, list_files
 from allennlp_finetune.data.formats import FormatOptions
 from allennlp_finetune.data.kinds import (
     ChatKind,
     CompletionKind,
-    Framing,
     RecordKind,
-    RowOptions,
     TextKind,
 )
+from allennlp_finetune.data.kinds.choosing import Keys, choose_kinds
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import InMemory, Layout, Row
 from allennlp_finetune.data.records import Record
 from allennlp_finetune.data.schema import FieldNames, Schema
-from allennlp_finetune.data.splitting import Split
-from allennlp_finetune.data.tokenizing import TextEncoder
+from allennlp_finetune.data.splitting import Split, parse_split
 from allennlp_finetune.hub import HubOptions, find_origin
 from allennlp_finetune.pretrained import (
     TokenizerSource,
@@ -40,23 +39,6 @@ from allennlp_finetune.registration import register, require
 from allennlp_finetune.snapshot import Snapshot
 
 LONGEST_DEFAULT_ROW = 1024
-
-
-def _row_options(
-    framing: Framing,
-    max_length: int,
-    stride: Optional[int],
-    packing: Optional[bool],
-    bos_every_row: bool,
-) -> RowOptions:
-    is_framed = framing.objective.frames_rows
-    shortest = len(framing.opening + framing.closing) + 1 if is_framed or bos_every_row else 2
-    require(max_length >= shortest, "max_length", max_length, f"at least {shortest}")
-    step = max_length if stride is None else stride
-    require(1 <= step <= max_length, "stride", stride, f"from 1 to 'max_length' ({max_length})")
-    expected = "false, since this tokenizer puts no token before a text"
-    require(bool(framing.opening) or not bos_every_row, "bos_every_row", True, expected)
-    return RowOptions(max_length, step, packing, bos_every_row)
 
 
 @register(DatasetReader, "transformer_lm")
@@ -98,6 +80,7 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         cache_limit_gb: float = 20.0,
         revision: Optional[str] = None,
         trust_remote_code: bool = False,
+        max_target_length: Optional[int] = None,
     ) -> None:
         super().__init__(max_instances, True, True, serialization_dir)
         self._options = FormatOptions(document, format, encoding, delimiter, quoting, header_line)
@@ -134,18 +117,15 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         }
         names = FieldNames(text_key, prompt_key, completion_key, messages_key)
         self._schema = Schema(names, prompt_template, ignored, bool(template))
-        self._text = TextEncoder(self.tokenizer, parse_special_tokens)
-        framing = Framing(self.tokenizer, self._text, self.objective)
-        kinds: list[RecordKind] = [
-            ChatKind(framing, self.tokenizer, variables),
-            CompletionKind(framing),
-            TextKind(framing, is_packed=packing is not False),
-        ]
-        self._kinds = {kind.name: kind for kind in kinds}
-
         default_length = min(limit or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
         self.max_length = default_length if max_length is None else max_length
-        self._rows = _row_options(framing, self.max_length, stride, packing, bos_every_row)
+        lengths = self.max_length, max_target_length, stride
+        keys = Keys(
+            self.objective, *lengths, packing, bos_every_row, parse_special_tokens, variables
+        )
+        kinds, self._text, self._rows = choose_kinds(self.tokenizer, keys, default_length)
+        self._kinds = {kind.name: kind for kind in kinds}
+        self.max_target_length = self._rows.max_target_length or None
 
     def _corpus(self, files: list[Path], split: Optional[Split]) -> Corpus:
         return Corpus(files, self._options, self._schema, self._kinds, split)
@@ -188,6 +168,13 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         named = row.sequences().items()
         return Instance({name: TensorField(values, padding.get(name, 0)) for name, values in named})
 
+    def records(self, data_path: DataPath) -> Iterator[tuple[RecordKind, JsonDict]]:
+        """The fields of each record that has any, with their kind."""
+        path, split = parse_split(data_path, self.validation_fraction)
+        records = self._corpus(list_files(path).files, split).records()
+        for record in itertools.islice(records, self.max_instances):
+            yield self._kinds[record.kind], record.fields
+
     def request_fields(self, request: JsonDict) -> JsonDict:
         """A predictor's input as a record, read as a line of the training data would be."""
         return {"tools": None, **self._schema.read_request(request)[1]}
@@ -210,13 +197,20 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         parts = list(kind.encode([Record(0, kind.name, fields)], Notes()))
         starts = np.cumsum([0, *(len(part.tokens) for part in parts)])
         ends = [start + end for start, part in zip(starts, parts) for end in part.ends]
-        longest = np.diff([0, *ends]).max()
-        if kind.stays_whole and longest > self.max_length:
-            raise RecordError(
-                f"This record has {longest} tokens, and 'max_length' is {self.max_length}."
-            )
         documents = InMemory(np.concatenate([part.tokens for part in parts]), ends)
         layout = kind.layout(documents, self._rows)
+        counts = layout.count()
+        if counts.truncated_targets.count:
+            raise RecordError(
+                f"This completion has {counts.targets + counts.targets_cut_off} tokens, and "
+                f"'max_target_length' is {self.max_target_length}."
+            )
+        if counts.truncated.count or counts.too_long.count:
+            longest = np.diff([0, *ends]).max() - (counts.targets if self.max_target_length else 0)
+            raise RecordError(
+                f"This {'prompt' if self.max_target_length else 'record'} has {longest} tokens, "
+                f"and 'max_length' is {self.max_length}."
+            )
         return [self._instance(layout[index]) for index in range(len(layout))]
 
     def text_to_instance(self, text: Optional[str] = None, **fields: object) -> Instance:

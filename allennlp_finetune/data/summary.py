@@ -55,9 +55,15 @@ def _losses(files: list[Path], store: TokenStore, counts: Counts, max_length: in
         (counts.too_long, unit, "skipped because the prompt alone fills a row", f". {too_short}"),
         (
             counts.truncated,
-            unit,
+            "prompt" if counts.max_target_length else unit,
             f"truncated by {counts.tokens_cut_off:,} tokens",
             f". {too_short}",
+        ),
+        (
+            counts.truncated_targets,
+            "completion",
+            f"truncated by {counts.targets_cut_off:,} tokens",
+            f". Raise the reader's 'max_target_length' from {counts.max_target_length}",
         ),
     ]
     return skipped_as_empty(files, store) + [_loss(files, *one) for one in causes if one[0].count]
@@ -114,7 +120,8 @@ def _documents(store: TokenStore) -> str:
 
 def _sizes(store: TokenStore, counts: Counts, rows: int, max_length: int) -> str:
     tokens = f"{store.token_count:,} tokens, {counts.targets:,} targets"
-    return f"{tokens}, {rows:,} rows of up to {max_length}"
+    beside = f" + {counts.max_target_length}" if counts.max_target_length else ""
+    return f"{tokens}, {rows:,} rows of up to {max_length}{beside}"
 
 
 def describe(store: TokenStore, layout: Layout, max_length: int) -> str:
@@ -135,10 +142,11 @@ def report(
             f"replies take {extra:,} more row{'s' * (extra > 1)} to keep their own context"
         )
     details += unread_fields(store)
+    positions = rows * (max_length + counts.max_target_length)
     logger.info(
         f"{data_path}: {_documents(store)} in {len(files):,} file{'s' * (len(files) > 1)}, "
         f"{_sizes(store, counts, rows, max_length)} "
-        f"({1 - counts.tokens / (rows * max_length):.1%} padding at that length); "
+        f"({1 - counts.tokens / positions:.1%} padding at that length); "
         f"{'; '.join(details)}."
     )
     for loss in losses:

@@ -90,6 +90,10 @@ class TextEncoder:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return list(self.encode_each(texts))
 
+    def encode_side(self, text: str, is_target: bool) -> list[int]:
+        """A prompt or a completion by itself. This kind of tokenizer cuts both alike."""
+        return [token for piece in self.pieces([text]) for token in self.encode([piece])[0]]
+
     def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """One text's ids at a time: thousands of live lists set off full garbage collections."""
         parses = self.parses_special_tokens

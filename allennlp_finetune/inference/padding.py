@@ -8,20 +8,32 @@ from transformers import PreTrainedModel
 from allennlp_finetune.modeling.probes import agree
 
 # Settings that count or look at the padding, as if it were text.
-_COUNTS_PADDING = ("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
+_READS_PROMPT = ("encoder_no_repeat_ngram_size",)
+_COUNTS_PADDING = ("min_length", "no_repeat_ngram_size", *_READS_PROMPT)
+_NO_TOKEN = 2**30
 _findings: "weakref.WeakKeyDictionary[PreTrainedModel, bool]" = weakref.WeakKeyDictionary()
 _caches: "weakref.WeakKeyDictionary[PreTrainedModel, bool]" = weakref.WeakKeyDictionary()
 
 
-def left_padded(
-    prompts: list[list[int]], pad_id: int, device: torch.device
+def _has_encoder(transformer: PreTrainedModel) -> bool:
+    return getattr(transformer.config, "is_encoder_decoder", False)
+
+
+def padded(
+    transformer: PreTrainedModel, prompts: list[list[int]], pad_id: int
 ) -> dict[str, torch.Tensor]:
-    width = max(map(len, prompts))
-    ids = [[pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    """A decoder goes on from the right edge, and an encoder counts positions from the left."""
+    width, has_encoder = max(map(len, prompts)), _has_encoder(transformer)
+
+    def filled(row: list[int], filler: int) -> list[int]:
+        rest = [filler] * (width - len(row))
+        return row + rest if has_encoder else rest + row
+
+    ids = [filled(prompt, pad_id) for prompt in prompts]
+    mask = [filled([1] * len(prompt), 0) for prompt in prompts]
     return {
-        "input_ids": torch.tensor(ids, device=device),
-        "attention_mask": torch.tensor(mask, device=device),
+        "input_ids": torch.tensor(ids, device=transformer.device),
+        "attention_mask": torch.tensor(mask, device=transformer.device),
     }
 
 
@@ -32,12 +44,13 @@ def _first_logits(
     steps: list[torch.Tensor] = []
     with transformer.register_forward_hook(lambda _, __, out: steps.append(out.logits[0, -1])):
         transformer.generate(
-            **left_padded(prompts, pad_id, transformer.device),
+            **padded(transformer, prompts, pad_id),
             max_new_tokens=3,
             do_sample=False,
             num_beams=1,
             pad_token_id=pad_id,
-            eos_token_id=-1,
+            eos_token_id=_NO_TOKEN,
+            min_length=0,
         )
     return torch.stack(steps)
 
@@ -63,7 +76,8 @@ def _depends_on_longest_row(transformer: PreTrainedModel) -> bool:
 def ignores_padding(transformer: PreTrainedModel, sample: list[int], pad_id: int) -> bool:
     """Recurrent models read the padding, and some others count their positions from it."""
     settings = getattr(transformer, "generation_config", None) or transformer.config
-    if any(getattr(settings, key, 0) for key in _COUNTS_PADDING):
+    keys = _READS_PROMPT if _has_encoder(transformer) else _COUNTS_PADDING
+    if any(getattr(settings, key, 0) for key in keys):
         return False
     if transformer not in _findings:
         longer = sample[: max(2, len(sample) - 3)]

@@ -40,11 +40,12 @@ class TransformerLanguageModelPredictor(Predictor):
         top_p: float = 1.0,
         repetition_penalty: float = 1.0,
         seed: Optional[int] = None,
+        num_beams: Optional[int] = None,
     ) -> None:
         super().__init__(model, dataset_reader, frozen)
         self._keys_seen = {"text", "prompt", "completion", "messages", "tools", "generate"}
         self._defaults = GenerationOptions(
-            max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed
+            max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed, num_beams
         )
 
     def predict(self, text: Optional[str] = None, **inputs: Any) -> JsonDict:

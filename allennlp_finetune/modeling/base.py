@@ -157,9 +157,9 @@ class TransformerModel(CheckedKeys, Model):
             speed_up(self.transformer)
             self._is_sped_up = True
 
-    def check_length(self, length: int) -> None:
+    def check_length(self, length: int, key: str = "max_length") -> None:
         if self.position_limit is not None and length > self.position_limit:
             raise ConfigurationError(
                 f"Rows have up to {length} tokens, but the model takes {self.position_limit}. "
-                f"Set the reader's 'max_length' to {self.position_limit} or less."
+                f"Set the reader's '{key}' to {self.position_limit} or less."
             )

@@ -39,7 +39,9 @@ def _auto_class(config: PretrainedConfig, objective: str) -> Any:
 
     if has(objective):
         return HEADS[objective].auto_class
-    others = [name for name in OBJECTIVES if has(name) and objective in OBJECTIVES]
+    has_encoder = getattr(config, "is_encoder_decoder", False)
+    fitting = [name for name, one in OBJECTIVES.items() if one.has_encoder == has_encoder]
+    others = [name for name in fitting if has(name) and objective in OBJECTIVES]
     if others:
         raise ConfigurationError(
             f"'objective' is '{objective}', but transformers has no {objective} language model of "
@@ -51,7 +53,7 @@ def _auto_class(config: PretrainedConfig, objective: str) -> Any:
         advice = (
             f"Save its text model ({inner.model_type}) as a checkpoint of its own, and name that."
         )
-    noun = "causal or masked " * (objective in OBJECTIVES) + HEADS[objective].noun
+    noun = f"{' or '.join(fitting)} " * (objective in OBJECTIVES) + HEADS[objective].noun
     raise ConfigurationError(
         f"'model_name' is {config.name_or_path!r}, of type {config.model_type}, for which "
         f"transformers has no {noun}. {advice}"
@@ -86,7 +88,15 @@ def fit_config_to_tokenizer(
     for key in ("vocab_size", "vocab_size_per_layer_input"):
         if key == "vocab_size" or getattr(text, key, size) < size:
             setattr(text, key, size)
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id") if is_own_tokenizer else ():
+    if not is_own_tokenizer:
+        return
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    # T5 starts its decoder with the padding, and BART with the end token.
+    roles = {str(getattr(config, name, None)): name for name in names}
+    for key in ("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"):
+        if getattr(config, key, None) is not None and str(getattr(config, key)) in roles:
+            setattr(config, key, getattr(tokenizer, roles[str(getattr(config, key))]))
+    for name in names:
         setattr(text, name, getattr(tokenizer, name))
         setattr(config, name, getattr(tokenizer, name))
 

@@ -33,13 +33,14 @@ from allennlp_finetune.pretrained import (
     TokenizerSource,
 )
 from allennlp_finetune.registration import register, require, require_choice
+from allennlp_finetune.traversal import modules_in
 
 logger = logging.getLogger(__name__)
 
 
 @register(Model, "transformer_lm")
 class TransformerLanguageModel(TransformerModel):
-    """A causal or masked Hugging Face language model, trained with label smoothing."""
+    """A causal, masked or seq2seq Hugging Face language model, trained with label smoothing."""
 
     default_predictor = "transformer_lm"
     metric_signs = {"perplexity": -1, "nll": -1, "accuracy": 1}
@@ -81,6 +82,7 @@ class TransformerLanguageModel(TransformerModel):
 
         #: What the objective does; `objective` is its name.
         self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
+        self.training_objective.set_up(self.transformer)
         #: Ordinary tokens, to find out on what the model does.
         self.sample = probe_tokens(self.transformer.config, ordinary_ids(self.tokenizer).tolist())
         with self._refusing_what_fails():
@@ -95,6 +97,8 @@ class TransformerLanguageModel(TransformerModel):
         self.train()  # from_pretrained leaves its part in evaluation mode
         self._metrics = TokenMetrics()
         self._has_reported_unpacking = False
+        #: Scores of generated text, which are reported with the metrics until their next reset.
+        self.text_scores: dict[str, float] = {}
 
     def stop_at(self, end_ids: list[int]) -> None:
         """Have `generate` stop at the tokens that training ends an answer with."""
@@ -147,14 +151,9 @@ class TransformerLanguageModel(TransformerModel):
                     "another, so each gets a row of its own. Set the reader's 'packing' to false."
                 )
             rows = unpack(rows)
-        self.check_length(rows.input_ids.size(1))
-        inputs = {"input_ids": rows.input_ids, **self.traits.forward_options}
-        if rows.position_ids is not None:
-            # With an attention mask, transformers would not look for the records' borders.
-            inputs["position_ids"] = rows.position_ids
-        else:
-            inputs["attention_mask"] = rows.attention_mask.long()
-        return rows, inputs
+        inputs = self.training_objective.inputs(self.transformer, rows)
+        self.check_length(max(tensor.size(1) for tensor in inputs.values()))
+        return rows, {**inputs, **self.traits.forward_options}
 
     def _mask_seed(self) -> int:
         seed = self.mask_seed if self.training else 0
@@ -168,17 +167,20 @@ class TransformerLanguageModel(TransformerModel):
         return repack_for(self.transformer, inputs, labels, may_share) or (inputs, labels)
 
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
-        embedding = self.transformer.get_input_embeddings()
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
-        is_tied = type(embedding) is torch.nn.Embedding and embedding.weight is output.weight
+        tables = (
+            one for one in modules_in(self.transformer) if isinstance(one, torch.nn.Embedding)
+        )
+        tied = [table for table in tables if table.weight is output.weight]
         # autograd adds the two in place only if the rows arrive first. It runs older nodes later,
         # so the dense part waits in an alias that is made before the lookup.
         weight = output.weight[...]
         is_scored = labels != NO_TARGET
         with ExitStack() as stack:
-            if is_tied and labels.device.type == "cpu" and torch.is_grad_enabled():
-                stack.enter_context(replaced(embedding, "sparse", True))
+            if tied and labels.device.type == "cpu" and torch.is_grad_enabled():
+                for table in tied:
+                    stack.enter_context(replaced(table, "sparse", True))
                 if weight.requires_grad:
                     weight.register_hook(lambda _: refuse_second_derivative("the tied lookup"))
             # A block that is recomputed during the backward pass would miss the hooks.
@@ -188,8 +190,12 @@ class TransformerLanguageModel(TransformerModel):
                 if torch.is_grad_enabled() and recomputing.pays(labels):
                     stack.enter_context(recomputing.cheap_layers(self.transformer))
             (hidden,) = hidden_before_output(self.transformer, inputs)
+        bias = output.bias
+        if self.traits.logit_bias is not None:
+            added = getattr(self.transformer, self.traits.logit_bias).flatten()
+            bias = added if bias is None else bias + added
         return sums_from_hidden(
-            hidden[is_scored], weight, output.bias, labels[is_scored], self.label_smoothing
+            hidden[is_scored], weight, bias, labels[is_scored], self.label_smoothing
         )
 
     def _plain_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
@@ -206,4 +212,7 @@ class TransformerLanguageModel(TransformerModel):
         return sums
 
     def get_metrics(self, reset: bool = False) -> Dict[str, float]:
-        return self._metrics.get_metric(reset)
+        metrics = {**self.text_scores, **self._metrics.get_metric(reset)}
+        if reset:
+            self.text_scores = {}
+        return metrics

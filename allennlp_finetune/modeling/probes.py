@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -12,6 +13,7 @@ from allennlp.common.checks import ConfigurationError
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
+from allennlp_compat.patch import replaced
 from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.speedups.repacking import repack, windows_of
@@ -38,6 +40,8 @@ class Traits:
     prunable_layers: list[str]
     #: Options for every forward pass in training.
     forward_options: dict[str, Any]
+    #: The name of a buffer that is added to the logits, as BART's is.
+    logit_bias: Optional[str] = None
 
 
 def probe_tokens(config: PretrainedConfig, ordinary: list[int]) -> list[int]:
@@ -69,22 +73,31 @@ def agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and float((first - second).abs().max()) <= tolerance
 
 
+def _find_logit_bias(transformer: PreTrainedModel, width: int) -> Optional[str]:
+    own = transformer.named_buffers(recurse=False)
+    return next((name for name, one in own if one.shape in ((width,), (1, width))), None)
+
+
 def _why_unfusable(
-    transformer: PreTrainedModel, inputs: dict[str, Any], logits: Tensor
+    transformer: PreTrainedModel, inputs: dict[str, Any], logits: Tensor, bias: Optional[str]
 ) -> Optional[str]:
     output = transformer.get_output_embeddings()
     if type(output) is not torch.nn.Linear or output.out_features != logits.size(-1):
         return "its output layer is not one plain Linear"
     # Ordinary logits are too small to show a soft cap.
     ramp = torch.linspace(-100, 100, logits.size(-1)).to(logits).expand_as(logits).contiguous()
-    with output.register_forward_hook(lambda *_: ramp.clone()):
-        if not torch.equal(transformer(**inputs).logits, ramp):
+    own = 0 if bias is None else getattr(transformer, bias)
+    # A bias may be all zeros until an archive's weights are loaded.
+    shift = 0 if bias is None else torch.linspace(2, 1, logits.size(-1)).to(own).view_as(own)
+    shifted = nullcontext() if bias is None else replaced(transformer, bias, shift)
+    with shifted, output.register_forward_hook(lambda *_: ramp.clone()):
+        if not torch.equal(transformer(**inputs).logits, ramp + shift):
             return "it caps, scales or shifts the logits after its output layer"
     try:
         taken = hidden_before_output(transformer, inputs)
     except (RuntimeError, IndexError, ValueError):
         taken = []
-    if len(taken) != 1 or not agree(output(taken[0]), logits):
+    if len(taken) != 1 or not agree(output(taken[0]) + own, logits):
         return "its logits are not one projection of its hidden states"
     return None
 
@@ -165,25 +178,28 @@ def _is_stochastic(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool
 
 def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) -> Traits:
     """`token_ids` is an even number of ordinary tokens."""
-    is_autoregressive = OBJECTIVES[objective].is_autoregressive
+    kind = OBJECTIVES[objective]
+    is_decoder_alone = kind.is_autoregressive and not kind.has_encoder
     options: dict[str, Any] = {"return_dict": True}
     accepted = inspect.signature(transformer.forward).parameters
-    if is_autoregressive and ("use_cache" in accepted or "kwargs" in accepted):
+    if kind.is_autoregressive and ("use_cache" in accepted or "kwargs" in accepted):
         options["use_cache"] = False
-    bare = {"input_ids": torch.tensor([token_ids], device=transformer.device), **options}
+    bare = {**kind.probe_inputs(torch.tensor([token_ids], device=transformer.device)), **options}
     inputs = {**bare, "attention_mask": torch.ones_like(bare["input_ids"])}
     was_training = transformer.training
     transformer.eval()
     with torch.no_grad():
-        if is_autoregressive and _influence(transformer, inputs, slice(0, -1))[-1]:
+        if is_decoder_alone and _influence(transformer, inputs, slice(0, -1))[-1]:
             raise ConfigurationError(
                 f"The objective is 'causal', but {type(transformer).__name__} sees later tokens, "
                 "so it would learn to copy its targets. Use objective: 'masked', or for a "
                 "BERT-like model config_overrides: {is_decoder: true}."
             )
-        reason = _why_unfusable(transformer, inputs, transformer(**inputs).logits)
+        logits = transformer(**inputs).logits
+        bias = _find_logit_bias(transformer, logits.size(-1))
+        reason = _why_unfusable(transformer, inputs, logits, bias)
         has_extra_loss = _has_extra_loss(transformer, inputs)
-        isolates = is_autoregressive and not has_extra_loss and _isolates_records(transformer, bare)
+        isolates = is_decoder_alone and not has_extra_loss and _isolates_records(transformer, bare)
         traits = Traits(
             "its own loss has an extra term, which training adds" if has_extra_loss else reason,
             has_extra_loss,
@@ -194,6 +210,7 @@ def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) ->
             prunable_layers=find_prunable(transformer, inputs),
             is_stochastic=_is_stochastic(transformer, inputs),
             forward_options=options,
+            logit_bias=bias,
         )
     transformer.train(was_training)
     return traits

@@ -24,6 +24,10 @@ _MOST_STAGE_LABELS = 14
 _TITLES = {
     "loss": "Loss",
     "perplexity": "Perplexity",
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "rouge_l": "ROUGE-L",
+    "exact_match": "Exact match",
     "f1": "Span F1",
     "accuracy": "Accuracy",
     "macro_f1": "Macro F1",

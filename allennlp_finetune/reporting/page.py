@@ -18,6 +18,7 @@ _JINJA = jinja2.Environment(
 )
 _JINJA.filters["base64"] = lambda data: base64.b64encode(data).decode()
 _HEADLINES = ("perplexity", "f1", "micro_f1", "mse", "accuracy", "f1-measure-overall", "loss")
+_OF_TEXT = ("bleu", "chrf", "rouge_l", "exact_match")
 
 
 def _number(value: object) -> str:
@@ -56,6 +57,7 @@ def render_page(runs: Sequence[Run]) -> str:
     chosen = dict.fromkeys(
         next((name for name in _HEADLINES if run.has_metric(name)), "loss") for run in runs
     )
+    chosen.update({name: None for name in _OF_TEXT if any(run.has_metric(name) for run in runs)})
     prefixes = ("initial_validation", "best_validation", "test")
     headlines = [f"{prefix}_{name}" for name in chosen for prefix in prefixes]
     headlines += ["best_epoch", "best_step"]

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Optional, Sequence
+from typing import Any, NamedTuple, Optional, Sequence
 
 from allennlp_finetune.planning.record import (
     DETAILS_FILE,
@@ -15,6 +15,19 @@ from allennlp_finetune.planning.record import (
 
 class RunError(ValueError):
     pass
+
+
+class Output(NamedTuple):
+    text: str
+    first_step: int
+    last_step: int
+
+
+class Sample(NamedTuple):
+    prompt: str
+    reference: str
+    #: A new one wherever the text changed.
+    outputs: list[Output]
 
 
 @dataclass
@@ -36,6 +49,20 @@ class Run:
 
     def has_metric(self, name: str) -> bool:
         return any(f"{side}_{name}" in self.metrics for side in ("training", "validation"))
+
+    def samples(self) -> list[Sample]:
+        found: dict[tuple[int, str], Sample] = {}
+        # A validation that was cut off, and run again, may have written its step twice.
+        for step, line in {line["step"]: line for line in self.of("samples")}.items():
+            for index, one in enumerate(line["samples"]):
+                sample = found.setdefault(
+                    (index, one["prompt"]), Sample(one["prompt"], one["reference"], [])
+                )
+                if sample.outputs and sample.outputs[-1].text == one["output"]:
+                    sample.outputs[-1] = sample.outputs[-1]._replace(last_step=step)
+                else:
+                    sample.outputs.append(Output(one["output"], step, step))
+        return list(found.values())
 
     @property
     def has_record(self) -> bool:

@@ -1,5 +1,7 @@
 """A base for callbacks that check the finished trainer before training starts."""
 
+from typing import Sequence
+
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
@@ -8,6 +10,8 @@ class AttachedCallback(TrainerCallback):
     """Gets `attach` once, as soon as the trainer is built. `--dry-run` never calls `on_start`."""
 
     trainer: GradientDescentTrainer
+    #: The scores that it adds to each validation.
+    metric_names: Sequence[str] = ()
 
     def attach(self, trainer: GradientDescentTrainer) -> None:
         self.trainer = trainer

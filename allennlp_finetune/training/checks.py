@@ -17,6 +17,7 @@ from allennlp.training.learning_rate_schedulers import (
     SlantedTriangular,
 )
 
+from allennlp_finetune.inference.text_scores import LIBRARIES
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.tasks.model import TaskModel
@@ -25,6 +26,7 @@ from allennlp_finetune.training.data_checks import check_loaders
 from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
+from allennlp_finetune.training.loop.validation import metrics_of_callbacks
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
@@ -101,17 +103,24 @@ def _check_reader(model: TransformerModel, reader: DatasetReader) -> None:
             "'added_tokens'."
         )
     model.check_length(reader.max_length)
+    model.check_length(getattr(reader, "max_target_length", None) or 0, "max_target_length")
 
 
 def _check_our_model(trainer: GradientDescentTrainer, loaders: list[DataLoader]) -> None:
     for loader in loaders:
         _check_reader(trainer.model, getattr(loader, "reader", None))
-    signs = trainer.model.metric_signs
+    added = metrics_of_callbacks(trainer)
+    signs = {**trainer.model.metric_signs, **dict.fromkeys(added, 1)}
     for sign, name in trainer._metric_tracker.tracked_metrics:
         if type(trainer.model).__module__.startswith("allennlp_finetune."):  # no subclass
+            if name in LIBRARIES and name not in signs:
+                raise ConfigurationError(
+                    f"'validation_metric' is '{name}', which nothing measures. List it in the "
+                    "'metrics' of the callback 'generation_metrics'."
+                )
             require_choice("validation_metric", name, ("loss", *signs))
         # A language model has always taken "-accuracy".
-        is_checked = signs.get(name, 0) < 0 or isinstance(trainer.model, TaskModel)
+        is_checked = signs.get(name, 0) < 0 or name in added or isinstance(trainer.model, TaskModel)
         if is_checked and sign * signs.get(name, sign) < 0:
             given, right, side = ("+", "-", "lower") if sign > 0 else ("-", "+", "higher")
             require(

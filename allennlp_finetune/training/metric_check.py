@@ -13,7 +13,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp_finetune.console import LOG_ONLY
 from allennlp_finetune.registration import require_choice
 from allennlp_finetune.training.loop.seeding import preserved_random_state
-from allennlp_finetune.training.loop.validation import watched_metrics
+from allennlp_finetune.training.loop.validation import metrics_of_callbacks, watched_metrics
 from allennlp_finetune.training.parallel import workers
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def _validates_as_usual(trainer: GradientDescentTrainer) -> bool:
 
 def _metric_names(trainer: GradientDescentTrainer, wanted: set[str]) -> Optional[set[str]]:
     """None where they cannot be known before the first validation."""
-    model, names = trainer.model, {"loss"}
+    model, names = trainer.model, {"loss", *metrics_of_callbacks(trainer)}
     if model.get_regularization_penalty() is not None:
         names.add("reg_loss")
     with suppress(Exception):  # AllenNLP's F-measures raise until they have been called

@@ -152,6 +152,10 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             if isinstance(trainer.model, TaskModel) and trainer._metric_tracker.is_best_so_far():
                 self._write_details(trainer.model.details())
 
+    def write_samples(self, samples: list[JsonDict]) -> None:
+        """A few prompts, with what the model writes for them at this step."""
+        self._write("samples", samples=samples)
+
     def _write_details(self, details: JsonDict) -> None:
         heading = {"format": DETAILS_FORMAT, "step": self.trainer._total_batches_completed}
         with atomically(self._path.with_name(DETAILS_FILE)) as partial:

@@ -18,6 +18,8 @@ class RowOptions:
     #: None is the kind's own default.
     packing: Optional[bool]
     bos_every_row: bool
+    #: Of a decoder that has an encoder beside it. `max_length` then bounds the prompt alone.
+    max_target_length: int = 0
 
 
 class RecordEncoder(Protocol):
@@ -47,6 +49,9 @@ class RecordKind(RecordEncoder, Protocol):
 
     def question(self, fields: JsonDict) -> Optional[JsonDict]:
         """The record less its answer, for a model to go on from. None if the kind has no answer."""
+
+    def answer(self, fields: JsonDict) -> Optional[str]:
+        """The text that `question` leaves out, if there is any."""
 
     def prompt_ids(self, fields: JsonDict) -> list[int]:
         """The tokens that stand before the answer in training."""

@@ -125,6 +125,10 @@ class ChatKind:
         is_answered = bool(messages) and is_trained(messages[-1])
         return {**fields, "messages": messages[:-1]} if is_answered else fields
 
+    def answer(self, fields: JsonDict) -> Optional[str]:
+        last = fields["messages"][-1]
+        return last["content"] if is_trained(last) else None
+
     def prompt_ids(self, fields: JsonDict) -> list[int]:
         chat = self._chat(fields, Notes())
         return self._tokenizer.ids(self._template.render(chat, invites_reply=True))

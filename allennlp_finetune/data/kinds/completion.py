@@ -12,11 +12,24 @@ from allennlp_finetune.data.packing import Documents, Layout, Records
 from allennlp_finetune.data.records import Record
 
 
-class CompletionKind:
+class PromptFields:
+    """What a prompt and its completion are to any model."""
+
     name = "prompt"
     fields: tuple[str, ...] = ("prompt", "completion")
     stays_whole = True
 
+    def is_empty(self, fields: JsonDict) -> bool:
+        return not fields.get("completion", "").strip()
+
+    def question(self, fields: JsonDict) -> Optional[JsonDict]:
+        return {name: value for name, value in fields.items() if name != "completion"}
+
+    def answer(self, fields: JsonDict) -> Optional[str]:
+        return fields.get("completion")
+
+
+class CompletionKind(PromptFields):
     def __init__(self, framing: Framing) -> None:
         self._framing = framing
         opening, closing = framing.opening, framing.closing
@@ -27,9 +40,6 @@ class CompletionKind:
 
     def describe(self) -> list[object]:
         return [self._encoder.own_frame]
-
-    def is_empty(self, fields: JsonDict) -> bool:
-        return not fields.get("completion", "").strip()
 
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
         for line, _, fields in records:
@@ -44,9 +54,6 @@ class CompletionKind:
 
     def layout(self, documents: Documents, options: RowOptions) -> Layout:
         return Records(documents, options.max_length, bool(options.packing))
-
-    def question(self, fields: JsonDict) -> Optional[JsonDict]:
-        return {name: value for name, value in fields.items() if name != "completion"}
 
     def prompt_ids(self, fields: JsonDict) -> list[int]:
         prompt = self._framing.without_outer_space(fields["prompt"], end=False)

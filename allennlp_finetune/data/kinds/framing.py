@@ -1,21 +1,36 @@
 """The special tokens around a text, for the kinds that no chat template frames."""
 
+from typing import Union
+
 from allennlp.common.checks import ConfigurationError
 from transformers import PreTrainedTokenizerBase
 
 from allennlp_finetune.data.errors import RecordError
 from allennlp_finetune.data.notes import Notes
+from allennlp_finetune.data.slow_tokenizing import SlowTextEncoder
 from allennlp_finetune.data.tokenizing import TextEncoder
 from allennlp_finetune.modeling.objectives import OBJECTIVES
 
 
-def _special_frame(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+def special_frame(
+    tokenizer: PreTrainedTokenizerBase, side: str = "text"
+) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before and after a text."""
-    sample = tokenizer("a", return_special_tokens_mask=True)
+    sample = tokenizer(**{side: "a"}, return_special_tokens_mask=True)
     ids, is_special = sample["input_ids"], sample["special_tokens_mask"]
     if 0 not in is_special:
         return [], []
     return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
+
+
+def end_token(tokenizer: PreTrainedTokenizerBase) -> int:
+    token = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if token is None:
+        raise ConfigurationError(
+            f"The tokenizer of {tokenizer.name_or_path!r} has no token to end a document "
+            "with. Save it again with an eos_token."
+        )
+    return token
 
 
 class Framing:
@@ -23,15 +38,9 @@ class Framing:
         self, tokenizer: PreTrainedTokenizerBase, text: TextEncoder, objective: str
     ) -> None:
         self.text, self.objective = text, OBJECTIVES[objective]
-        self.opening, self.closing = _special_frame(tokenizer)
+        self.opening, self.closing = special_frame(tokenizer)
         if not self.objective.frames_rows:
-            eos = tokenizer.eos_token_id
-            self.closing = [tokenizer.sep_token_id if eos is None else eos]
-        if None in self.closing:
-            raise ConfigurationError(
-                f"The tokenizer of {tokenizer.name_or_path!r} has no token to end a document "
-                "with. Save it again with an eos_token."
-            )
+            self.closing = [end_token(tokenizer)]
         spell = tokenizer.convert_ids_to_tokens
         self._spelled = tuple(spell(self.opening[:1])), tuple(spell(self.closing[-1:]))
 
@@ -52,7 +61,9 @@ class Framing:
         return text
 
 
-def note_spelled_tokens(text: str, encoder: TextEncoder, notes: Notes) -> None:
+def note_spelled_tokens(
+    text: str, encoder: Union[TextEncoder, SlowTextEncoder], notes: Notes
+) -> None:
     if not encoder.parses_special_tokens and encoder.special_pattern.search(text):
         notes.warn(
             "the text spells one of the tokenizer's special tokens, which is learned as plain "

@@ -73,6 +73,9 @@ class TextKind:
     def question(self, fields: JsonDict) -> Optional[JsonDict]:
         return None
 
+    def answer(self, fields: JsonDict) -> Optional[str]:
+        return None
+
     def prompt_ids(self, fields: JsonDict) -> list[int]:
         return self._framing.opening + self._framing.text.encode([fields["text"]])[0]
 

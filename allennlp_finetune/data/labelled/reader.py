@@ -31,7 +31,12 @@ from allennlp_finetune.data.tokenizing import Span
 from allennlp_finetune.hub import HubOptions, find_origin
 from allennlp_finetune.modeling.heads import CLASSIFIER, TAGGER
 from allennlp_finetune.modeling.tasks.example import Example
-from allennlp_finetune.pretrained import TokenizerSource, load_config, position_limit
+from allennlp_finetune.pretrained import (
+    TokenizerSource,
+    load_config,
+    position_limit,
+    require_offsets,
+)
 from allennlp_finetune.registration import register, require
 from allennlp_finetune.snapshot import Snapshot
 
@@ -89,6 +94,7 @@ class LabelledReader(CachedReader[StoredRows]):
             origin = find_origin(model_name, hub)
             limit = position_limit(load_config(origin.name, None, origin.hub))
             self.tokenizer = source.load()
+            require_offsets(self.tokenizer)
         default_length = min(limit or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
         self.max_length = default_length if max_length is None else max_length
         self._warnings_given: set[str] = set()

@@ -20,8 +20,26 @@ class Objective(Protocol):
     is_autoregressive: ClassVar[bool]
     #: Whether each row has the tokenizer's opening and closing tokens, and not each document.
     frames_rows: ClassVar[bool]
+    #: Whether the prompt goes to an encoder, and only the answer through the decoder.
+    has_encoder: ClassVar[bool] = False
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, mask_probability: float) -> None: ...
+
+    def set_up(self, transformer: PreTrainedModel) -> None:
+        """Check or complete the transformer's settings, once it is built."""
+        return None
+
+    def inputs(self, transformer: PreTrainedModel, rows: TokenBatch) -> dict[str, Tensor]:
+        """The transformer's arguments, before any masking."""
+        if rows.position_ids is not None:
+            # With an attention mask, transformers would not look for the records' borders.
+            return {"input_ids": rows.input_ids, "position_ids": rows.position_ids}
+        return {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask.long()}
+
+    @staticmethod
+    def probe_inputs(ids: Tensor) -> dict[str, Tensor]:
+        """Arguments that give logits for each of these tokens."""
+        return {"input_ids": ids}
 
     def ids_and_labels(self, rows: TokenBatch, seed: Callable[[], int]) -> tuple[Tensor, Tensor]:
         """What the model sees, and what it must predict at each position."""

@@ -29,6 +29,7 @@ class Bottom:
         #: It shares the weights. No hook of the training pass, and no dropout, reaches it.
         self.twin = twin(transformer)
         self._blocks = [transformer.get_submodule(path) for path in block_paths]
+        self.depth = len(block_paths)
         self._arguments = list(inspect.signature(transformer.forward).parameters)
         #: How many values a block returns beside the hidden state, or None for a bare tensor.
         self._extra_outputs: Optional[int] = None

@@ -142,7 +142,12 @@ class FrozenCache:
         if not self._boundary:
             if before:
                 logger.info(
-                    "'cache_frozen' ends here, because the lowest block or its input trains."
+                    "'cache_frozen' ends here, because "
+                    + (
+                        "the blocks that train need more of the frozen ones than a hidden state."
+                        if frozen
+                        else "the lowest block or its input trains."
+                    )
                 )
             return
         paths = self._paths(found, found.kept_together(self._boundary, self.limit))

@@ -84,7 +84,11 @@ def _steps_per_pass(trainer: GradientDescentTrainer, length: RunLength) -> int:
 
 
 def _planned_boundaries(
-    trainer: GradientDescentTrainer, anatomy: Anatomy, length: RunLength, steps_per_pass: int
+    trainer: GradientDescentTrainer,
+    anatomy: Anatomy,
+    length: RunLength,
+    steps_per_pass: int,
+    depth: int,
 ) -> dict[int, int]:
     length = dataclasses.replace(length, steps_per_epoch=length.steps_per_epoch or steps_per_pass)
     total = length.steps or 0
@@ -92,7 +96,7 @@ def _planned_boundaries(
     for callback in trainer._callbacks:
         if isinstance(callback, GradualUnfreeze):
             stages = callback.shortest_stages(length)
-    frozen = [(frozen_blocks(anatomy, set(names)), steps) for names, steps in stages]
+    frozen = [(min(depth, frozen_blocks(anatomy, set(names))), steps) for names, steps in stages]
     if not frozen[0][0]:
         lowest = anatomy.describe(stages[0][0]).split(", ")[0]
         raise CannotCache(
@@ -123,8 +127,13 @@ def _bottom_of(model: nn.Module, anatomy: Anatomy, speedups: bool) -> Bottom:
     if len(found) != 1:
         raise CannotCache(f"the model has {len(found)} Hugging Face transformers, and not one")
     ((prefix, transformer),) = found.items()
-    paths = [path.removeprefix(f"{prefix}.") for path in anatomy.block_paths]
-    if not paths or len(paths) != len(set(anatomy.block_paths.values())):
+    if isinstance(model, TransformerLanguageModel) and model.training_objective.has_encoder:
+        # A decoder's states depend on the prompt too, so only the encoder's are kept.
+        transformer = transformer.get_encoder()
+        prefix = next(name for name, part in model.named_modules() if part is transformer)
+    blocks = {p: name for p, name in anatomy.block_paths.items() if p.startswith(f"{prefix}.")}
+    paths = [path.removeprefix(f"{prefix}.") for path in blocks]
+    if not paths or len(paths) != len(set(blocks.values())) or not hasattr(transformer, "device"):
         raise CannotCache(f"the blocks of {type(transformer).__name__} are not a module each")
     return Bottom(transformer, paths, speedups)
 
@@ -236,8 +245,11 @@ def _outputs(bottom: Bottom, rows: Sequence[Row]) -> list[Tensor]:
     return [one[is_real] if one.shape[:2] == is_real.shape else one for one in tensors_in(result)]
 
 
-def _check(model: nn.Module, found: Survey, batch: TensorDict) -> None:
-    """Hold the transformer's outputs and the model's loss against those without the cache."""
+def _sound_steps(model: nn.Module, found: Survey, batch: TensorDict) -> dict[int, int]:
+    """The boundaries at which the transformer's outputs and the loss are as without the cache.
+
+    T5's blocks hand on a position bias, so it may be only that of the whole stack.
+    """
     bottom, name = found.bottom, type(found.bottom.transformer).__name__
     alike = [row for row in found.rows if row.layout == found.rows[0].layout]
     rows = [alike[0], next((row for row in alike if row.length > 2 * alike[0].length), alike[-1])]
@@ -245,20 +257,25 @@ def _check(model: nn.Module, found: Survey, batch: TensorDict) -> None:
     # A hook may act only in training, as one that adds noise to the embeddings does.
     with replaced(model, "training", True):
         expected = _outputs(bottom, rows)
-    for boundary in found.steps_at:
+    sound = {}
+    for boundary, steps in found.steps_at.items():
         with bottom.skipped(boundary, functools.partial(_from_rows_alone, bottom, boundary)):
             try:
                 outputs = _outputs(bottom, rows)
             except Exception:  # any model may be here, and it may raise anything
                 outputs = []
             if len(outputs) != len(expected) or not all(map(agree, expected, outputs)):
-                raise CannotCache(
-                    f"{name} needs more of its lowest {boundary} blocks than one hidden state for "
-                    "each token, such as each block's output, a position bias, the padding or "
-                    "what a hook adds"
-                )
+                continue
             if not agree(loss, model(**batch)["loss"]):
                 raise CannotCache("the model's loss depends on the hidden states of the padding")
+        sound[boundary] = steps
+    if not sound:
+        raise CannotCache(
+            f"{name} needs more of its lowest {max(found.steps_at)} blocks than one hidden state "
+            "for each token, such as each block's output, a position bias, the padding or what a "
+            "hook adds"
+        )
+    return sound
 
 
 def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
@@ -267,7 +284,7 @@ def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
     bottom = _bottom_of(model, anatomy, getattr(trainer, "_speedups", False))
     length = counted_run_length(trainer)
     steps_per_pass = _steps_per_pass(trainer, length)
-    steps_at = _planned_boundaries(trainer, anatomy, length, steps_per_pass)
+    steps_at = _planned_boundaries(trainer, anatomy, length, steps_per_pass, bottom.depth)
     with _leaving_no_trace(trainer):
         batch = move_to_device(_padded_batch(trainer.data_loader), trainer.cuda_device)
         calls = _calls(model, bottom, batch, None)
@@ -286,5 +303,4 @@ def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
         if not rows:
             raise CannotCache("not one row fits in 'cache_frozen_limit_gb'")
         found = Survey(anatomy, bottom, steps_at, steps_per_pass, rows, is_all, samples)
-        _check(model, found, batch)
-    return found
+        return dataclasses.replace(found, steps_at=_sound_steps(model, found, batch))

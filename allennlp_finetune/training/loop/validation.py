@@ -10,6 +10,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training import util as training_util
 
 from allennlp_finetune.console import describe_metrics
+from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.loop import stock_callbacks
 from allennlp_finetune.training.loop.batches import Step, steps_of
 from allennlp_finetune.training.loop.divergence import diverged
@@ -100,6 +101,16 @@ def _measure(trainer: "FinetuneTrainer", epoch: int) -> dict[str, float]:
 
 def watched_metrics(trainer: GradientDescentTrainer) -> list[str]:
     return [name for _, name in trainer._metric_tracker.tracked_metrics]
+
+
+def metrics_of_callbacks(trainer: GradientDescentTrainer) -> list[str]:
+    """Scores that a callback adds to the model's in validation. Higher is better in each."""
+    return [
+        name
+        for one in trainer._callbacks
+        if isinstance(one, AttachedCallback)
+        for name in one.metric_names
+    ]
 
 
 def validate_before_training(trainer: "FinetuneTrainer") -> None:

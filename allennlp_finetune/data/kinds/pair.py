@@ -1,0 +1,135 @@
+"""A prompt for an encoder, and the completion that a decoder learns from it."""
+
+import logging
+from typing import Iterable, Iterator, Optional, Union
+
+import numpy as np
+from allennlp.common.util import JsonDict
+from transformers import PreTrainedTokenizerBase
+
+from allennlp_finetune.data.documents import Encoded
+from allennlp_finetune.data.errors import RecordError
+from allennlp_finetune.data.kinds.base import RowOptions
+from allennlp_finetune.data.kinds.completion import PromptFields
+from allennlp_finetune.data.kinds.framing import end_token, note_spelled_tokens, special_frame
+from allennlp_finetune.data.notes import Notes
+from allennlp_finetune.data.packing import Documents, Layout
+from allennlp_finetune.data.pairs import Pairs, Side
+from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.slow_tokenizing import SlowTextEncoder
+from allennlp_finetune.data.tokenizing import TextEncoder
+from allennlp_finetune.registration import require
+
+logger = logging.getLogger(__name__)
+
+_NOUNS = {"text": "plain text", "chat": "a chat"}
+
+
+class PairKind(PromptFields):
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        text: Union[TextEncoder, SlowTextEncoder],
+        options: RowOptions,
+    ) -> None:
+        self._text, self._unknown_id = text, tokenizer.unk_token_id
+        self._frames = special_frame(tokenizer), special_frame(tokenizer, "text_target")
+        self._end = end_token(tokenizer)
+        if self._end not in self._frames[1][1]:
+            self._frames[1][1].append(self._end)
+        limits = {"max_length": options.max_length, "max_target_length": options.max_target_length}
+        for (key, limit), (opening, closing) in zip(limits.items(), self._frames):
+            shortest = len(opening + closing) + 1
+            require(limit >= shortest, key, limit, f"at least {shortest}")
+        self._sides = [
+            Side(limit, len(closing)) for limit, (_, closing) in zip(limits.values(), self._frames)
+        ]
+        self._has_cut_a_prompt = False
+
+    def describe(self) -> list[object]:
+        return ["pair", self._frames]
+
+    def _ids(self, text: str, is_target: bool) -> list[int]:
+        opening, closing = self._frames[is_target]
+        ids = self._text.encode_side(text, is_target)
+        # A text that spells its own frame must not get it twice.
+        if self._text.parses_special_tokens and ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        if self._text.parses_special_tokens and closing and ids[-len(closing) :] == closing:
+            ids = ids[: -len(closing)]
+        return opening + ids + closing or [self._end]  # an encoder needs a token
+
+    def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
+        for line, _, fields in records:
+            note_spelled_tokens(f"{fields['prompt']} {fields['completion']}", self._text, notes)
+            prompt, target = (
+                self._ids(fields["prompt"], False),
+                self._ids(fields["completion"], True),
+            )
+            if not fields["prompt"].strip():
+                notes.warn("the prompt is empty, so the encoder has nothing to go by.")
+            if self._unknown_id != self._end and self._unknown_id in target:
+                notes.warn(
+                    "the completion has characters that the tokenizer lacks, so the model learns "
+                    "to write its unknown token. List them in 'added_tokens', in the reader and "
+                    "the model, or choose a model for this language."
+                )
+            tokens = np.array([~token for token in prompt] + target, dtype=np.int32)
+            yield Encoded(tokens, [len(tokens)], [line])
+
+    def layout(self, documents: Documents, options: RowOptions) -> Layout:
+        return Pairs(documents, *self._sides)
+
+    def prompt_ids(self, fields: JsonDict) -> list[int]:
+        ids, side = np.array(self._ids(fields["prompt"], False)), self._sides[0]
+        if len(ids) > side.limit and not self._has_cut_a_prompt:
+            self._has_cut_a_prompt = True
+            logger.warning(
+                f"A prompt has {len(ids):,} tokens. As in training, each is cut to the reader's "
+                f"'max_length' of {side.limit:,}."
+            )
+        return side.cut(ids).tolist()
+
+    def end_ids(self) -> list[int]:
+        return [self._end]
+
+
+class UnpairedKind:
+    """A kind of record that has no place in a model with an encoder."""
+
+    stays_whole = True
+
+    def __init__(self, name: str, field: str) -> None:
+        self.name = name
+        self.fields: tuple[str, ...] = (field,)
+
+    def _refusal(self) -> RecordError:
+        return RecordError(
+            f"this is {_NOUNS[self.name]}, but a seq2seq model takes a 'prompt', and learns a "
+            "'completion'. Name your fields with the reader's 'prompt_key' and 'completion_key', "
+            "or make the prompt with its 'prompt_template'."
+        )
+
+    def describe(self) -> list[object]:
+        return []
+
+    def is_empty(self, fields: JsonDict) -> bool:
+        return not fields[self.fields[0]]
+
+    def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
+        raise self._refusal()
+
+    def layout(self, documents: Documents, options: RowOptions) -> Layout:
+        return Pairs(documents, Side(1, 0), Side(1, 0))  # a file with no record counts as text
+
+    def question(self, fields: JsonDict) -> Optional[JsonDict]:
+        raise self._refusal()
+
+    def answer(self, fields: JsonDict) -> Optional[str]:
+        return None
+
+    def prompt_ids(self, fields: JsonDict) -> list[int]:
+        raise self._refusal()
+
+    def end_ids(self) -> list[int]:
+        return []
