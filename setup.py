@@ -82,7 +82,7 @@ setup(
         "report": ["matplotlib>=3.6"],
         "test": ["hypothesis", "pytest", "pytest-xdist", "seqeval"],
         "lint": ["mypy", "ruff", "types-tabulate"],
-        "bench": ["accelerate", "datasets", "seqeval", "trl"],
+        "bench": ["accelerate", "datasets", "sacrebleu", "seqeval", "trl"],
     },
     entry_points={"allennlp.subcommands": [f"{name} = allennlp_finetune" for name in COMMANDS]},
     cmdclass={"build_py": BuildWithStartUpFile},

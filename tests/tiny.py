@@ -45,17 +45,27 @@ MASKED = {
     },
     "modernbert": {**_SIZES, "cls_token_id": 2, "sep_token_id": 3},
 }
-OTHERS = {
-    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "decoder_start_token_id": 0},
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "decoder_start_token_id": 0}
+_MARIAN = {**_BART, "decoder_start_token_id": 0, "forced_eos_token_id": None}
+SEQ2SEQ = {
+    "t5": _T5,
+    "mt5": _T5,
     "bart": _BART,
+    "mbart": _BART,
+    "marian": _MARIAN,
+    "pegasus": _MARIAN,
+    "m2m_100": {**_BART, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+}
+OTHERS = {
+    **SEQ2SEQ,
     "mixtral": {**_LLAMA, "num_local_experts": 4, "output_router_logits": True},
     "xlnet": {"d_model": 16, "n_head": 2, "d_inner": 32},
     "bloom": {"hidden_size": 16, "n_head": 2},
     "electra": {**_SIZES, "embedding_size": 8},
 }
 _DEPTH_KEYS = {
-    "t5": ("num_layers", "num_decoder_layers"),
-    "bart": ("encoder_layers", "decoder_layers"),
+    **dict.fromkeys(SEQ2SEQ, ("encoder_layers", "decoder_layers")),
+    **dict.fromkeys(("t5", "mt5"), ("num_layers", "num_decoder_layers")),
     "gpt2": ("n_layer",),
     "xlnet": ("n_layer",),
     "bloom": ("n_layer",),
@@ -128,7 +138,7 @@ def config(family, layers=2, dropout=0.0, **fields):
     settings = {"vocab_size": 384, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
     settings.update({**CAUSAL, **MASKED, **OTHERS}[family])
     settings.update(dict.fromkeys(_DEPTH_KEYS.get(family, ("num_hidden_layers",)), layers))
-    if family not in ("xlnet", "t5", "bloom"):
+    if family not in ("xlnet", "t5", "mt5", "bloom"):
         settings["n_positions" if family == "gpt2" else "max_position_embeddings"] = 64
     result = transformers.AutoConfig.for_model(family, **{**settings, **fields})
     for key, value in result.to_dict().items():
@@ -138,7 +148,7 @@ def config(family, layers=2, dropout=0.0, **fields):
 
 
 def model(family, **settings):
-    if family in ("t5", "bart"):
+    if family in SEQ2SEQ:
         auto = transformers.AutoModelForSeq2SeqLM
     elif family in MASKED or family == "electra":
         auto = transformers.AutoModelForMaskedLM

@@ -90,15 +90,19 @@ def fit_config_to_tokenizer(
             setattr(text, key, size)
     if not is_own_tokenizer:
         return
-    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    ids = {
+        name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
+    if getattr(config, "is_encoder_decoder", False) and ids["pad_token_id"] is None:
+        ids["pad_token_id"] = ids["eos_token_id"]  # the decoder's inputs are filled up with it
     # T5 starts its decoder with the padding, and BART with the end token.
-    roles = {str(getattr(config, name, None)): name for name in names}
+    new_of_old = {str(getattr(config, name, None)): new for name, new in ids.items()}
     for key in ("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"):
-        if getattr(config, key, None) is not None and str(getattr(config, key)) in roles:
-            setattr(config, key, getattr(tokenizer, roles[str(getattr(config, key))]))
-    for name in names:
-        setattr(text, name, getattr(tokenizer, name))
-        setattr(config, name, getattr(tokenizer, name))
+        if (old := getattr(config, key, None)) is not None:
+            setattr(config, key, new_of_old.get(str(old), old))
+    for name, new in ids.items():
+        setattr(text, name, new)
+        setattr(config, name, new)
 
 
 @contextmanager

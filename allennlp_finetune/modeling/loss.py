@@ -55,15 +55,20 @@ class _Projection:
     """Scores chunks of rows against tiles of the vocabulary, and gathers gradients on the way."""
 
     def __init__(
-        self, weight: Tensor, bias: Optional[Tensor], smoothing: float, row_count: int
+        self,
+        weight: Tensor,
+        bias: Optional[Tensor],
+        smoothing: float,
+        row_count: int,
+        most_rows: int,
     ) -> None:
         self.weight, self.bias, self.smoothing = weight, bias, smoothing
         self.vocab_size = len(weight)
         on_cpu = weight.device.type == "cpu"
         self.width = min(self.vocab_size, CPU_TILE_COLUMNS) if on_cpu else self.vocab_size
         self.starts = range(0, self.vocab_size, self.width)
-        most_rows = max(1, (CPU_CHUNK_LOGITS if on_cpu else GPU_CHUNK_LOGITS) // self.vocab_size)
-        chunk_count = max(1, -(-row_count // most_rows))
+        fitting = max(1, (CPU_CHUNK_LOGITS if on_cpu else GPU_CHUNK_LOGITS) // self.vocab_size)
+        chunk_count = max(1, -(-row_count // min(fitting, most_rows or fitting)))
         self.chunk_rows = max(1, -(-row_count // chunk_count))
         self.exact_dtype = torch.promote_types(weight.dtype, torch.float32)
         self.buffer = weight.new_empty(
@@ -136,8 +141,9 @@ def _sums_and_gradients(
     smoothing: float,
     dtype: torch.dtype,
     wanted: tuple[bool, ...],
+    most_rows: int,
 ) -> tuple[Tensor, list[Optional[Tensor]]]:
-    projection = _Projection(weight.to(dtype), bias, smoothing, len(hidden))
+    projection = _Projection(weight.to(dtype), bias, smoothing, len(hidden), most_rows)
     new = projection.buffer.new_zeros
     # The first chunk overwrites the weight's gradient, which spares a pass to clear it.
     new_for_weight = projection.buffer.new_empty if len(hidden) else new
@@ -181,7 +187,7 @@ class _FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Optional[Tensor],
         targets: Tensor,
-        settings: tuple[float, torch.dtype, tuple[bool, ...]],
+        settings: tuple[float, torch.dtype, tuple[bool, ...], int],
     ) -> tuple[Tensor, Tensor]:
         sums, ctx.gradients = _sums_and_gradients(hidden, weight, bias, targets, *settings)
         ctx.save_for_backward(hidden, weight, bias, targets)
@@ -196,7 +202,9 @@ class _FusedLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         hidden, weight, bias, targets = ctx.saved_tensors
         if torch.is_grad_enabled():
-            gradients = _differentiable_gradients([hidden, weight, bias], targets, *ctx.settings)
+            gradients = _differentiable_gradients(
+                [hidden, weight, bias], targets, *ctx.settings[:3]
+            )
             return (*(None if g is None else g * incoming for g in gradients), None, None)
         if gradients is None:
             _, gradients = _sums_and_gradients(hidden, weight, bias, targets, *ctx.settings)
@@ -210,16 +218,22 @@ def _product_dtype(weight: Tensor) -> torch.dtype:
 
 
 def sums_from_hidden(
-    hidden: Tensor, weight: Tensor, bias: Optional[Tensor], targets: Tensor, smoothing: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    targets: Tensor,
+    smoothing: float,
+    most_rows: int = 0,
 ) -> LossSums:
     """`sums_from_logits(hidden @ weight.T + bias, ...)`, with one chunk of logits at a time.
 
     `hidden` is (targets, width), `weight` is (vocabulary, width) and `targets` is (targets,).
+    `most_rows` makes a chunk smaller than the device's own cap.
     """
     wanted = tuple(
         torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
         for tensor in (hidden, weight, bias)
     )
-    settings = (smoothing, _product_dtype(weight), wanted)
+    settings = (smoothing, _product_dtype(weight), wanted, most_rows)
     loss, (nll, correct) = _FusedLoss.apply(hidden, weight, bias, targets, settings)
     return LossSums(loss, nll, correct.long(), len(targets))

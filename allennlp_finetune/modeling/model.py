@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from typing import Any, Dict, Optional
+from typing import Any, ContextManager, Dict, Optional
 
 import torch
 from allennlp.data import Vocabulary
@@ -29,6 +29,7 @@ from allennlp_finetune.modeling.speedups import recomputing
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.speedups.repacking import repack_for
+from allennlp_finetune.modeling.speedups.unpadding import without_padding
 from allennlp_finetune.pretrained import (
     TokenizerSource,
 )
@@ -36,6 +37,9 @@ from allennlp_finetune.registration import register, require, require_choice
 from allennlp_finetune.traversal import modules_in
 
 logger = logging.getLogger(__name__)
+
+# The logits come on top of the activations of two stacks, and a CPU is as fast on this many.
+_SEQ2SEQ_CHUNK_ROWS = 256
 
 
 @register(Model, "transformer_lm")
@@ -166,6 +170,14 @@ class TransformerLanguageModel(TransformerModel):
         may_share = not (self.training and self.traits.is_stochastic)
         return repack_for(self.transformer, inputs, labels, may_share) or (inputs, labels)
 
+    def _only_where_needed(
+        self, inputs: dict[str, Tensor], is_scored: Tensor
+    ) -> ContextManager[None]:
+        sides = self.traits.sides
+        if sides is None or not is_scored.is_cpu:  # a GPU would wait for each small operation
+            return only_at(self.transformer, self.traits.prunable_layers, is_scored)
+        return without_padding(self.transformer, sides, inputs["attention_mask"].bool(), is_scored)
+
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
@@ -185,8 +197,7 @@ class TransformerLanguageModel(TransformerModel):
                     weight.register_hook(lambda _: refuse_second_derivative("the tied lookup"))
             # A block that is recomputed during the backward pass would miss the hooks.
             if not (self.training and loading.is_checkpointing(self.transformer)):
-                layers = self.traits.prunable_layers
-                stack.enter_context(only_at(self.transformer, layers, is_scored))
+                stack.enter_context(self._only_where_needed(inputs, is_scored))
                 if torch.is_grad_enabled() and recomputing.pays(labels):
                     stack.enter_context(recomputing.cheap_layers(self.transformer))
             (hidden,) = hidden_before_output(self.transformer, inputs)
@@ -194,8 +205,9 @@ class TransformerLanguageModel(TransformerModel):
         if self.traits.logit_bias is not None:
             added = getattr(self.transformer, self.traits.logit_bias).flatten()
             bias = added if bias is None else bias + added
+        most_rows = _SEQ2SEQ_CHUNK_ROWS if self.traits.sides and labels.is_cpu else 0
         return sums_from_hidden(
-            hidden[is_scored], weight, bias, labels[is_scored], self.label_smoothing
+            hidden[is_scored], weight, bias, labels[is_scored], self.label_smoothing, most_rows
         )
 
     def _plain_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:

@@ -17,6 +17,7 @@ from allennlp_compat.patch import replaced
 from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.speedups.repacking import repack, windows_of
+from allennlp_finetune.modeling.speedups.unpadding import Sides, find_sides
 from allennlp_finetune.pretrained import position_limit, text_config
 
 # Two records of an odd length, so that no window or block of tokens lines up with their border.
@@ -42,6 +43,8 @@ class Traits:
     forward_options: dict[str, Any]
     #: The name of a buffer that is added to the logits, as BART's is.
     logit_bias: Optional[str] = None
+    #: Of a model with an encoder, the layers that can skip each side's padding.
+    sides: Optional[Sides] = None
 
 
 def probe_tokens(config: PretrainedConfig, ordinary: list[int]) -> list[int]:
@@ -208,6 +211,7 @@ def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) ->
             and len(token_ids) > 4
             and _follows_any_layout(transformer, bare),
             prunable_layers=find_prunable(transformer, inputs),
+            sides=find_sides(transformer, inputs, agree) if kind.has_encoder else None,
             is_stochastic=_is_stochastic(transformer, inputs),
             forward_options=options,
             logit_bias=bias,

@@ -27,6 +27,8 @@ def _teach_reader_settings(model: Model, loader: DataLoader) -> None:
         if reader.chat_template is not None:
             model.tokenizer.chat_template = reader.chat_template
         model.stop_at(reader.answer_ends(loader.data_path))
+        # They were checked to be alike, and a SentencePiece vocabulary takes about 1 KB a token.
+        reader.tokenizer = model.tokenizer
     if isinstance(model, TaskModel):
         if isinstance(reader, TransformerClassifierReader):
             # A pipeline that is asked to truncate then does so where training did.

@@ -10,6 +10,7 @@ from allennlp_finetune.modeling.loading import is_checkpointing
 from allennlp_finetune.modeling.speedups.attention import use_block_attention
 from allennlp_finetune.modeling.speedups.dropout import CheapDropout
 from allennlp_finetune.modeling.speedups.gelu import TanhGelu
+from allennlp_finetune.modeling.speedups.t5_layers import use_lean_layers
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "GELUTanh", "PytorchGELUTanh")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -33,6 +34,7 @@ def speed_up(transformer: Any) -> None:
                 setattr(parent, name, TanhGelu())
             elif type(child) is torch.nn.Dropout:
                 setattr(parent, name, CheapDropout(child.p).train(child.training))
+    use_lean_layers(transformer)
     use_block_attention(transformer)
     if transformer.device.type == "cpu":
         # Whoever recomputes activations is short of memory, not of time.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from allennlp_finetune.modeling.speedups.dropout import draw_mask, is_representable
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
@@ -199,7 +200,12 @@ def _attention(
             and (blocks := call.blocks())
         ):
             return attend(query, key, value, blocks, probability, scale), None
-    return sdpa(module, query, key, value, attention_mask, *args, **options)
+    usual = functools.partial(sdpa, module, query, key, value, attention_mask, *args, **options)
+    has_bias = options.get("position_bias") is not None
+    if in_blocks and has_bias and query.is_cpu and query.requires_grad:
+        # With a bias, torch keeps up to three numbers for each pair of positions and each head.
+        return checkpoint(usual, use_reentrant=False)
+    return usual()
 
 
 def is_plain_sdpa(transformer: Any) -> bool:

@@ -66,24 +66,37 @@ def widest(transformer: PreTrainedModel, layers: Sequence[str]) -> list[str]:
 
 @contextmanager
 def only_at(
-    transformer: Any, layers: Sequence[str], is_needed: Tensor, inner: Collection[str] = ()
+    transformer: Any,
+    layers: Sequence[str],
+    is_needed: Tensor,
+    inner: Collection[str] = (),
+    most_kept: float = _MOST_POSITIONS_KEPT,
 ) -> Iterator[None]:
     """Have these layers compute the rows where `is_needed`, and give zeros elsewhere.
 
     The `inner` ones give only those rows, so that the activation before the next has no more.
     """
     rows = is_needed.flatten().nonzero()[:, 0]
+    latest: list[tuple[Tensor, int, Tensor]] = []
 
     def gather(module: Any, args: tuple[Tensor]) -> Tensor:
-        is_gathered = args[0].dim() == 2
-        return args[0] if is_gathered else args[0].flatten(0, 1).index_select(0, rows)
+        (states,) = args
+        if states.dim() != 3 or states.shape[:2] != is_needed.shape:
+            return states  # gathered already, or padded further by the model itself
+        # The queries, keys and values have one input, of which one copy is kept.
+        version = 0 if states.is_inference() else states._version
+        if not (latest and latest[0][0] is states and latest[0][1] == version):
+            latest[:] = [(states, version, states.flatten(0, 1).index_select(0, rows))]
+        return latest[0][2]
 
     def scatter(module: Any, args: Any, output: Tensor) -> Tensor:
+        if output.dim() != 2:
+            return output
         whole = output.new_zeros(is_needed.numel(), output.size(-1)).index_copy_(0, rows, output)
         return whole.view(*is_needed.shape, -1)
 
     with ExitStack() as stack:
-        if 0 < len(rows) <= _MOST_POSITIONS_KEPT * is_needed.numel():
+        if 0 < len(rows) <= most_kept * is_needed.numel():
             for name in layers:
                 layer = transformer.get_submodule(name)
                 stack.enter_context(layer.register_forward_pre_hook(gather))
