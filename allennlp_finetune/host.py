@@ -106,6 +106,8 @@ def _without_default_check(model: Model, keys: JsonDict) -> JsonDict:
     "checks `no_grad`, and sets our models' defaults",
 )
 def _check_stock_keys(original: Original, cls: type, model: Model, *args: Any, **keys: Any) -> Any:
+    if isinstance(model, TransformerModel):
+        model.freeze_unsaved_weights()
     checks.check_no_grad(model, keys.get("no_grad"))
     if isinstance(model, TransformerModel) and len(args) < 6:  # else it is among `args`
         keys.setdefault("validation_metric", model.default_validation_metric)

@@ -147,6 +147,13 @@ class TransformerModel(CheckedKeys, Model):
             untie_where_stored_apart(self.transformer, state, f"{prefix}transformer")
         super()._load_from_state_dict(state, prefix, *args)
 
+    def freeze_unsaved_weights(self) -> None:
+        """Marian's sinusoids load as trainable, but `save_pretrained` leaves them out."""
+        unsaved = getattr(self.transformer, "_keys_to_ignore_on_save", None) or ()
+        for name, weight in self.transformer.named_parameters():
+            if name in unsaved:
+                weight.requires_grad_(False)
+
     def write_snapshot(self, serialization_dir: Folder) -> None:
         folder, recipe = Snapshot.folder_in(serialization_dir), self.recipe
         snapshot = Snapshot(folder, recipe.model_name, self.objective, self._checkpoint_limit)
