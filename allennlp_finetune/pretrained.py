@@ -131,13 +131,17 @@ def find_objective(config: PretrainedConfig, given: Optional[str]) -> str:
     return "masked" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal"
 
 
-def position_limit(config: PretrainedConfig) -> Optional[int]:
-    """The longest row that the model takes, if it has a limit."""
+def position_limit(config: PretrainedConfig, side: Optional[str] = None) -> Optional[int]:
+    """The longest row that the model takes, if it has a limit. `side` is "encoder" or "decoder"."""
     config = text_config(config)
-    sides = [one for name, one in _inner_configs(config).items() if name in ("encoder", "decoder")]
-    if sides:
-        return min(filter(None, map(position_limit, sides)), default=None)
     limit = getattr(config, "max_position_embeddings", None)
+    if getattr(config, "is_encoder_decoder", False):
+        if side is None:
+            limits = (position_limit(config, one) for one in ("encoder", "decoder"))
+            return min(filter(None, limits), default=None)
+        if side in _inner_configs(config):
+            return position_limit(getattr(config, side))
+        limit = getattr(config, f"max_{side}_position_embeddings", None) or limit
     if not isinstance(limit, int) or limit <= 0:
         return None
     if config.model_type in _OFFSET_POSITIONS:

@@ -50,8 +50,7 @@ def flop_ratio(data: Path, depth: int, frozen: int) -> float:
     """Of the products in a step without the cache and with it, in forward passes of a block."""
     texts = [text for text, _ in TASKS[TASK].examples(data, "train")]
     rows = transformers.AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]
-    # The last block needs keys and values, 2 of its 12 parts, everywhere; the rest at one token.
-    last = 2 / 12 + 10 / 12 / statistics.mean(map(len, rows))
+    last = 1 / statistics.mean(map(len, rows))  # the last block's products are for one token
     # Each has two gradients, but the lowest passes none down through queries, keys and values.
     trained = 3 * (depth - frozen - 1 + last) - 3 / 12
     return (frozen + trained) / trained

@@ -41,6 +41,7 @@ class GenerationOptions:
 
     def for_transformers(self) -> dict[str, float]:
         options = {"do_sample": False, "repetition_penalty": float(self.repetition_penalty)}
+        options.update(num_return_sequences=1, return_dict_in_generate=False)
         if self.num_beams is not None:
             options.update(num_beams=self.num_beams)
         if self.temperature > 0:
@@ -73,7 +74,7 @@ def generate(
     # What stands before the new tokens in the decoder: the prompts, or only its start.
     has_encoder = model.training_objective.has_encoder
     width = 1 if has_encoder else max(map(len, prompts))
-    room = (model.position_limit or width + options.max_new_tokens) - width
+    room = (model.target_limit or width + options.max_new_tokens) - width
     stop_ids = _stop_ids(model, end_ids)
     pad_id = stop_ids[0] if stop_ids else 0
     is_independent = options.seed is None and options.repetition_penalty == 1
@@ -86,7 +87,7 @@ def generate(
         return [generate(model, [prompt], options, end_ids)[0] for prompt in prompts]
     if room < 1:
         raise ValueError(
-            f"The prompt has {width} tokens, and the model takes {model.position_limit} with "
+            f"The prompt has {width} tokens, and the model takes {model.target_limit} with "
             "the reply. Shorten the prompt."
         )
     device, cache = model.transformer.device, cache_options(model.transformer, model.sample, pad_id)

@@ -48,6 +48,7 @@ def _first_logits(
             max_new_tokens=3,
             do_sample=False,
             num_beams=1,
+            num_return_sequences=1,
             pad_token_id=pad_id,
             eos_token_id=_NO_TOKEN,
             min_length=0,

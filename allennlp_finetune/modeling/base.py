@@ -86,7 +86,9 @@ class TransformerModel(CheckedKeys, Model):
         self.transformer, self.tokenizer = built.transformer, built.tokenizer
         self.objective, self.provenance = built.objective, built.provenance
         self.reloadable, self._checkpoint_limit = built.reloadable, built.position_limit
-        self.position_limit = position_limit(self.transformer.config)
+        #: Of the rows, or of the prompts where a decoder has a limit of its own.
+        self.position_limit = position_limit(self.transformer.config, "encoder")
+        self.target_limit = position_limit(self.transformer.config, "decoder")
         self._is_sped_up = False
         if initializer is not None:
             initializer(self)
@@ -165,8 +167,9 @@ class TransformerModel(CheckedKeys, Model):
             self._is_sped_up = True
 
     def check_length(self, length: int, key: str = "max_length") -> None:
-        if self.position_limit is not None and length > self.position_limit:
+        limit = self.position_limit if key == "max_length" else self.target_limit
+        if limit is not None and length > limit:
             raise ConfigurationError(
-                f"Rows have up to {length} tokens, but the model takes {self.position_limit}. "
-                f"Set the reader's '{key}' to {self.position_limit} or less."
+                f"Rows have up to {length} tokens, but the model takes {limit}. "
+                f"Set the reader's '{key}' to {limit} or less."
             )

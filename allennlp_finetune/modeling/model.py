@@ -156,7 +156,9 @@ class TransformerLanguageModel(TransformerModel):
                 )
             rows = unpack(rows)
         inputs = self.training_objective.inputs(self.transformer, rows)
-        self.check_length(max(tensor.size(1) for tensor in inputs.values()))
+        for name, tensor in inputs.items():
+            key = "max_target_length" if name.startswith("decoder") else "max_length"
+            self.check_length(tensor.size(1), key)
         return rows, {**inputs, **self.traits.forward_options}
 
     def _mask_seed(self) -> int:

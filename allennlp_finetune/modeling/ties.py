@@ -16,9 +16,12 @@ def declare_untied(transformer: PreTrainedModel) -> None:
 def correct_declared_tie(transformer: PreTrainedModel) -> None:
     """A checkpoint may say that it is tied and hold two tables, which transformers leaves apart."""
     ends = transformer.get_input_embeddings(), transformer.get_output_embeddings()
-    first, second = (getattr(end, "weight", None) for end in ends)
-    if first is not None and second is not None and first.data_ptr() != second.data_ptr():
-        declare_untied(transformer)
+    first, head = (getattr(end, "weight", None) for end in ends)
+    if first is not None and head is not None:
+        # Beside an encoder, the head may be tied to a table of the decoder's own.
+        others = (m.weight for m in transformer.modules() if isinstance(m, torch.nn.Embedding))
+        if head.data_ptr() not in {table.data_ptr() for table in (first, *others)}:
+            declare_untied(transformer)
 
 
 def untie_where_stored_apart(

@@ -29,6 +29,13 @@ from allennlp_finetune.training.recorder import RunRecorder
 logger = logging.getLogger(__name__)
 
 _LONGEST_SAMPLE = 2000
+_SHAPES_THE_TEXT = (
+    "min_length",
+    "min_new_tokens",
+    "num_beams",
+    "length_penalty",
+    "no_repeat_ngram_size",
+)
 
 
 def _language_model(model: Model) -> TransformerLanguageModel:
@@ -95,7 +102,9 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
                     "scores on new prompts, validate on a separate file."
                 )
 
-    def read(self, model: TransformerLanguageModel, loader: DataLoader) -> dict[str, Question]:
+    def read(
+        self, model: TransformerLanguageModel, loader: DataLoader, is_needed: bool = True
+    ) -> dict[str, Question]:
         """The prompts to score in the loader's data. All of it is read, whatever its worker."""
         reader = getattr(loader, "reader", None)
         if not isinstance(reader, TransformerLanguageModelReader):
@@ -116,7 +125,11 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
                 )
         if not found:
             problem = "'generation_metrics' needs prompts with completions, or chats that end in a "
-            raise data_error(path, None, f"{problem}reply, and this has none. Remove the callback.")
+            problem += "reply, and this has none"
+            if is_needed:
+                raise data_error(path, None, f"{problem}. Remove the callback.")
+            logger.warning(f"{path}: {problem}, so it gives no scores.")
+            return found
         references = [text for question in found.values() for text in question.references]
         logger.info(
             f"{path}: generation is scored on {'the first' if has_more else 'all'} {len(found):,} "
@@ -128,6 +141,13 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         return found
 
     def _warn_of_low_scores(self, model: TransformerLanguageModel, references: list[str]) -> None:
+        settings = getattr(model.transformer, "generation_config", model.transformer.config)
+        own = {key: getattr(settings, key, None) for key in _SHAPES_THE_TEXT}
+        chosen = self._options.for_transformers()
+        if named := [
+            f"{k}: {v}" for k, v in own.items() if v not in (None, 0, 1) and k not in chosen
+        ]:
+            logger.info(f"The checkpoint's generation_config.json sets {', '.join(named)}.")
         most = self._options.max_new_tokens
         lengths = sorted(map(len, model.tokenizer(references, verbose=False)["input_ids"]))
         if (count := sum(length > most for length in lengths)) > len(lengths) / 10:
@@ -168,7 +188,8 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
     def evaluate(self, model: Model, loader: DataLoader) -> None:
         """Before a test, whose metrics then have the scores of this loader's data."""
         model = _language_model(model).eval()
-        self._score(model, list(self.read(model, loader).values()))
+        if questions := self.read(model, loader, is_needed=False):
+            self._score(model, list(questions.values()))
 
     def on_batch(
         self, trainer: GradientDescentTrainer, *args: object, is_training: bool, **kwargs: object

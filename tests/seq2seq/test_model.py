@@ -195,7 +195,7 @@ def test_a_completion_is_scored_with_its_end_token(family):
 def test_a_long_prompt_is_cut_as_in_training_with_a_warning(caplog):
     predictor = TransformerLanguageModelPredictor(model(), reader(max_length=5))
     found = predictor.predict(prompt=" ".join(tiny.WORDS))
-    assert "each is cut to the reader's 'max_length' of 5" in caplog.text
+    assert "each prompt is cut to the reader's 'max_length' of 5" in caplog.text
     assert found == predictor.predict(prompt=" ".join(tiny.WORDS[:4]))
 
 
@@ -205,3 +205,61 @@ def test_from_scratch_the_decoder_starts_with_the_new_tokenizers_token():
     )
     config = built.transformer.generation_config
     assert config.decoder_start_token_id == config.forced_eos_token_id == 0 != pairs.END
+
+
+def saved(built):
+    built.save_pretrained("own")
+    pairs.fast_tokenizer("$A </s>").save_pretrained("own")
+    return "own"
+
+
+def bart_like(family, **keys):
+    sizes = {**tiny.SEQ2SEQ["bart"], "encoder_layers": 2, "decoder_layers": 2, "vocab_size": 400}
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    config = transformers.AutoConfig.for_model(family, **sizes, **ids, **keys)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config)
+
+
+def on(name, changes=None):
+    names = {"model.model_name": name, "dataset_reader.model_name": name}
+    return pairs.config({**names, **(changes or {})})
+
+
+def test_a_head_that_is_tied_to_the_decoders_own_table_stays_tied_in_the_export():
+    name = saved(bart_like("marian", share_encoder_decoder_embeddings=False))
+    runs.train(on(name, {"trainer.callbacks": [{"type": "export_transformer"}]}))
+    exported = transformers.AutoModelForSeq2SeqLM.from_pretrained("run/transformer")
+    assert exported.lm_head.weight is exported.get_decoder().embed_tokens.weight
+
+
+def test_each_side_has_its_own_limit():
+    limits = {"max_encoder_position_embeddings": 64, "max_decoder_position_embeddings": 20}
+    name = saved(bart_like("led", attention_window=4, **limits))
+    with pytest.raises(ConfigurationError, match="'max_target_length' to 20 or less"):
+        runs.build(on(name, {"dataset_reader.max_target_length": 21}), "refused")
+    run = runs.build(on(name, {"dataset_reader.max_length": 64}))
+    predictor = TransformerLanguageModelPredictor(run.model, run.trainer.data_loader.reader)
+    assert len(predictor.predict(prompt="a " * 40)["token_ids"]) == 19
+    assert len(predictor.predict(prompt="a " * 40, completion="a")["tokens"]) == 2
+
+
+def test_a_router_keeps_the_padding_that_counts_against_its_capacity():
+    name = saved(bart_like("nllb-moe", num_experts=4, encoder_sparse_step=1, decoder_sparse_step=1))
+    assert TransformerLanguageModel(Vocabulary.empty(), name).traits.sides is None
+
+
+def test_a_prompt_that_the_tokenizer_cannot_read_is_reported_in_prediction_too(caplog):
+    rows([{"prompt": "Ж", "completion": "a"}], "marian")
+    assert "line 1: the prompt has characters that the tokenizer lacks" in caplog.text
+    caplog.clear()
+    TransformerLanguageModelPredictor(model(), reader()).predict(prompt="a <de> cat")
+    assert "set the reader's 'parse_special_tokens'" in caplog.text
+
+
+def test_a_checkpoints_settings_for_the_shape_of_the_result_are_overruled():
+    predictor = TransformerLanguageModelPredictor(model(), reader(), num_beams=2, max_new_tokens=4)
+    requests = [{"prompt": "a cat"}, {"prompt": "the dog sat"}]
+    expected = predictor.predict_batch_json(requests)
+    settings = predictor._model.transformer.generation_config
+    settings.update(return_dict_in_generate=True, num_beams=2, num_return_sequences=2)
+    assert predictor.predict_batch_json(requests) == expected

@@ -224,3 +224,21 @@ def test_mistakes_are_refused_before_training(changes, keys, words):
 def test_a_model_that_does_not_generate_is_refused():
     with pytest.raises(ConfigurationError, match="does not generate"):
         runs.build(runs.lm_config({"trainer.callbacks": [CALLBACK]}, "bert"))
+
+
+def test_evaluate_gives_the_perplexity_of_a_file_with_no_prompts():
+    runs.train(config("causal", {"trainer.num_epochs": 1}))
+    flags = ["--output-file", "run/own.json", *runs.PLUGIN]
+    result = runs.command("evaluate", "run/model.tar.gz", "valid.txt", *flags)
+    assert "so it gives no scores" in result.stdout + result.stderr
+    assert {"perplexity", "bleu"} & runs.metrics("run", "own.json").keys() == {"perplexity"}
+
+
+def test_the_log_names_the_checkpoints_own_settings(caplog):
+    settings = config()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(settings["model"]["model_name"])
+    model.generation_config.update(min_length=56, num_beams=4)
+    model.save_pretrained("own")
+    keys = {"model.model_name": "own", "model.tokenizer_name": settings["model"]["model_name"]}
+    runs.build(runs.changed(settings, keys))
+    assert "generation_config.json sets min_length: 56, num_beams: 4" in caplog.text

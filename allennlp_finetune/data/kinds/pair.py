@@ -44,7 +44,7 @@ class PairKind(PromptFields):
         self._sides = [
             Side(limit, len(closing)) for limit, (_, closing) in zip(limits.values(), self._frames)
         ]
-        self._has_cut_a_prompt = False
+        self._said: set[str] = set()
 
     def describe(self) -> list[object]:
         return ["pair", self._frames]
@@ -59,21 +59,24 @@ class PairKind(PromptFields):
             ids = ids[: -len(closing)]
         return opening + ids + closing or [self._end]  # an encoder needs a token
 
+    def _noted_ids(self, text: str, is_target: bool, notes: Notes) -> list[int]:
+        note_spelled_tokens(text, self._text, notes)
+        ids = self._ids(text, is_target)
+        if not (is_target or text.strip()):
+            notes.warn("the prompt is empty, so the encoder has nothing to go by.")
+        if self._unknown_id != self._end and self._unknown_id in ids:
+            side, effect = ("completion", "learns to write") if is_target else ("prompt", "reads")
+            notes.warn(
+                f"the {side} has characters that the tokenizer lacks, so the model {effect} its "
+                "unknown token. List them in 'added_tokens', in the reader and the model, or "
+                "choose a model for this language."
+            )
+        return ids
+
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         for line, _, fields in records:
-            note_spelled_tokens(f"{fields['prompt']} {fields['completion']}", self._text, notes)
-            prompt, target = (
-                self._ids(fields["prompt"], False),
-                self._ids(fields["completion"], True),
-            )
-            if not fields["prompt"].strip():
-                notes.warn("the prompt is empty, so the encoder has nothing to go by.")
-            if self._unknown_id != self._end and self._unknown_id in target:
-                notes.warn(
-                    "the completion has characters that the tokenizer lacks, so the model learns "
-                    "to write its unknown token. List them in 'added_tokens', in the reader and "
-                    "the model, or choose a model for this language."
-                )
+            prompt = self._noted_ids(fields["prompt"], False, notes)
+            target = self._noted_ids(fields["completion"], True, notes)
             tokens = np.array([~token for token in prompt] + target, dtype=np.int32)
             yield Encoded(tokens, [len(tokens)], [line])
 
@@ -81,13 +84,17 @@ class PairKind(PromptFields):
         return Pairs(documents, *self._sides)
 
     def prompt_ids(self, fields: JsonDict) -> list[int]:
-        ids, side = np.array(self._ids(fields["prompt"], False)), self._sides[0]
-        if len(ids) > side.limit and not self._has_cut_a_prompt:
-            self._has_cut_a_prompt = True
-            logger.warning(
-                f"A prompt has {len(ids):,} tokens. As in training, each is cut to the reader's "
+        notes, side = Notes(), self._sides[0]
+        ids = np.array(self._noted_ids(fields["prompt"], False, notes))
+        if len(ids) > side.limit:
+            notes.warn(
+                "there are too many tokens. As in training, each prompt is cut to the reader's "
                 f"'max_length' of {side.limit:,}."
             )
+        for text in notes.as_json()["warnings"]:
+            if text not in self._said:
+                self._said.add(text)
+                logger.warning(f"In a prompt to generate for, {text}")
         return side.cut(ids).tolist()
 
     def end_ids(self) -> list[int]:

@@ -52,6 +52,8 @@ def find_sides(
     agree: Callable[[Tensor, Tensor], bool],
 ) -> Optional[Sides]:
     """None where the padding's states reach the logits. The two sides get different lengths."""
+    if any("expert" in key and value for key, value in transformer.config.to_dict().items()):
+        return None  # padding takes up an expert's capacity, in batches that no probe foresees
     prompt = inputs["input_ids"].repeat(2, 1)
     target = prompt[:, 1:].contiguous()
     is_prompt, is_target = (torch.ones_like(ids, dtype=torch.bool) for ids in (prompt, target))
