@@ -60,7 +60,7 @@ class _Projection:
         bias: Optional[Tensor],
         smoothing: float,
         row_count: int,
-        most_rows: int,
+        most_rows: int = 0,
     ) -> None:
         self.weight, self.bias, self.smoothing = weight, bias, smoothing
         self.vocab_size = len(weight)

@@ -30,11 +30,11 @@ from allennlp_finetune.modeling.speedups.first_order import refuse_second_deriva
 from allennlp_finetune.modeling.speedups.pruning import only_at
 from allennlp_finetune.modeling.speedups.repacking import repack_for
 from allennlp_finetune.modeling.speedups.unpadding import without_padding
+from allennlp_finetune.modeling.ties import tables_tied_to
 from allennlp_finetune.pretrained import (
     TokenizerSource,
 )
 from allennlp_finetune.registration import register, require, require_choice
-from allennlp_finetune.traversal import modules_in
 
 logger = logging.getLogger(__name__)
 
@@ -183,10 +183,7 @@ class TransformerLanguageModel(TransformerModel):
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         output = self.transformer.get_output_embeddings()
         # A tied weight gets a dense gradient from the loss; the lookup need only add its rows.
-        tables = (
-            one for one in modules_in(self.transformer) if isinstance(one, torch.nn.Embedding)
-        )
-        tied = [table for table in tables if table.weight is output.weight]
+        tied = tables_tied_to(self.transformer, output.weight)
         # autograd adds the two in place only if the rows arrive first. It runs older nodes later,
         # so the dense part waits in an alias that is made before the lookup.
         weight = output.weight[...]

@@ -6,6 +6,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from allennlp_finetune.traversal import modules_in
+
+
+def tables_tied_to(transformer: PreTrainedModel, weight: Tensor) -> list[torch.nn.Embedding]:
+    """Less those under an adapter, which takes its own options from the table's."""
+    modules = modules_in(transformer)
+    adapted = {module._modules.get("base_layer") for module in modules}
+    tables = (one for one in modules if isinstance(one, torch.nn.Embedding))
+    return [table for table in tables if table.weight is weight and table not in adapted]
+
 
 def declare_untied(transformer: PreTrainedModel) -> None:
     for module in transformer.modules():

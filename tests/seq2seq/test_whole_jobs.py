@@ -133,3 +133,12 @@ def test_plan_marks_the_completion_and_gives_the_cache():
         {"text": first["completion"] + "</s>", "target": True},
     ]
     assert plan["cache_frozen"]["stages"] == [{"blocks": 2, "steps": 8}]
+
+
+def test_a_merged_export_holds_a_shared_table_once():
+    from safetensors.torch import load_file
+
+    runs.train(pairs.config({"model.lora": {"r": 2}, "trainer.callbacks": [EXPORT]}))
+    folders = "run/transformer", pairs.folder("t5")
+    merged, base = (load_file(f"{folder}/model.safetensors") for folder in folders)
+    assert merged.keys() == base.keys()
