@@ -1,7 +1,7 @@
 """BLEU of t5-small on the E2E NLG challenge: `allennlp train` beside the Seq2SeqTrainer.
 
 Both make one pass over dev.csv in the same batches, and are scored on the first prompts of test.csv
-with all their references. Only their dropout differs.
+with all their references. Only the draws of their dropout differ.
 """
 
 import argparse
@@ -51,16 +51,22 @@ def plain_bleu(folder: Path, test: list[Pair]) -> float:
     return sacrebleu.corpus_bleu(outputs, list(itertools.zip_longest(*references))).score
 
 
-def ours(train: list[Pair], test: list[Pair], seed: int, folder: Path) -> dict[str, float]:
+def ours(
+    train: list[Pair], test: list[Pair], args: argparse.Namespace, folder: Path
+) -> dict[str, float]:
     names = {"type": "transformer_lm", "model_name": MODEL}
     base = {"type": "adamw", "lr": RATE, "weight_decay": WEIGHT_DECAY}
     scores = {"metrics": ["bleu"], "max_records": PROMPTS, "max_new_tokens": NEW_TOKENS}
     config = {
-        **seed_keys(seed),
+        **seed_keys(args.seed),
         "dataset_reader": {**names, "prompt_key": "mr", "completion_key": "ref"},
         "train_data_path": _write(folder / "train.csv", train),
         "validation_data_path": _write(folder / "test.csv", test),
-        "model": {**names, "label_smoothing": SMOOTHING},
+        "model": {
+            **names,
+            "label_smoothing": SMOOTHING,
+            "config_overrides": {"dropout_rate": args.dropout},
+        },
         "data_loader": {"batch_size": BATCH_SIZE},
         "trainer": {
             "type": "finetune",
@@ -82,12 +88,14 @@ class _InOrder(transformers.Seq2SeqTrainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def baseline(train: list[Pair], test: list[Pair], seed: int, folder: Path) -> dict[str, float]:
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL)
+def baseline(
+    train: list[Pair], test: list[Pair], args: argparse.Namespace, folder: Path
+) -> dict[str, float]:
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dropout_rate=args.dropout)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     arguments = transformers.Seq2SeqTrainingArguments(
         str(folder),
-        seed=seed,
+        seed=args.seed,
         num_train_epochs=1,
         per_device_train_batch_size=BATCH_SIZE,
         learning_rate=RATE,
@@ -115,6 +123,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds dev.csv and test.csv")
     parser.add_argument("--only", nargs="+", choices=trainers, default=list(trainers))
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--dropout", type=float, default=0.1, help="0 takes chance out of it")
     args = parser.parse_args()
     train, test = _read(args.data / "dev.csv"), _read(args.data / "test.csv")
     random.Random(args.seed).shuffle(train)
@@ -122,7 +131,7 @@ def main() -> None:
     test = [pair for pair in test if pair[0] in scored]
     for name in args.only:
         with tempfile.TemporaryDirectory() as folder:
-            print(name, trainers[name](train, test, args.seed, Path(folder)), flush=True)
+            print(name, trainers[name](train, test, args, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":
