@@ -108,7 +108,7 @@ def compare(title: str, work: Workload, others: list[str], rounds: int) -> None:
         peaks[name] = statistics.median(step["peak"] for step in steps)
         print(
             f"  {name}: {speeds[name]:.0f} {unit} a second ({min(each):.0f} to {max(each):.0f}), "
-            f"peak {peaks[name] / 1e9:.2f} GB"
+            f"peak {peaks[name] / 1e9:.2f} GB (at most {max(s['peak'] for s in steps) / 1e9:.2f})"
         )
     for name in others:
         if name == FROZEN:

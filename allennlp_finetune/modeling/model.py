@@ -38,7 +38,7 @@ from allennlp_finetune.registration import register, require, require_choice
 
 logger = logging.getLogger(__name__)
 
-# The logits come on top of the activations of two stacks, and a CPU is as fast on this many.
+# The logits come on top of the activations of two stacks, so fewer are held at once.
 _SEQ2SEQ_CHUNK_ROWS = 256
 
 
@@ -197,7 +197,7 @@ class TransformerLanguageModel(TransformerModel):
             # A block that is recomputed during the backward pass would miss the hooks.
             if not (self.training and loading.is_checkpointing(self.transformer)):
                 stack.enter_context(self._only_where_needed(inputs, is_scored))
-                if torch.is_grad_enabled() and recomputing.pays(labels):
+                if torch.is_grad_enabled() and recomputing.pays(labels, bool(self.traits.sides)):
                     stack.enter_context(recomputing.cheap_layers(self.transformer))
             (hidden,) = hidden_before_output(self.transformer, inputs)
         bias = output.bias

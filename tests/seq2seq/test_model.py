@@ -11,6 +11,7 @@ from allennlp_finetune import (
     TransformerLanguageModelPredictor,
     TransformerLanguageModelReader,
 )
+from allennlp_finetune.modeling.speedups import recomputing
 from allennlp_finetune.modeling.speedups.t5_layers import ReluDropout
 from tests import runs, tiny
 from tests.seq2seq import pairs
@@ -76,6 +77,23 @@ def test_relu_and_dropout_as_one_have_the_gradient_of_what_they_give():
     weights = torch.randn_like(values)
     (found,) = torch.autograd.grad(result, values, weights)
     torch.testing.assert_close(found, weights * (result > 0) / 0.75)
+
+
+@pytest.mark.parametrize("family", ["t5", "pegasus"])
+def test_norms_that_are_made_again_are_not_kept_and_change_no_bit(family, monkeypatch):
+    ours = TransformerLanguageModel(Vocabulary.empty(), pairs.folder(family, 0.3))
+    batch, gradients, sizes = Batch(rows(pairs.records(6), family)).as_tensor_dict(), [], []
+    weights = [weight for weight in ours.parameters() if weight.requires_grad]
+    for _ in range(2):
+        torch.manual_seed(1)
+        kept = []
+        with recomputing.watching_kept(kept.append):
+            loss = ours(**batch)["loss"]
+        sizes.append(len({tensor.data_ptr() for tensor in kept}))
+        gradients.append(torch.autograd.grad(loss, weights))
+        monkeypatch.setattr(recomputing, "pays", lambda *_: False)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert sizes[0] <= sizes[1] - 10
 
 
 def test_attention_that_is_made_again_has_the_same_dropout():

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from allennlp_finetune.modeling.speedups.recomputing import rows_of
+
 _MOST_POSITIONS_KEPT = 0.75
 
 
@@ -86,7 +88,7 @@ def only_at(
         # The queries, keys and values have one input, of which one copy is kept.
         version = 0 if states.is_inference() else states._version
         if not (latest and latest[0][0] is states and latest[0][1] == version):
-            latest[:] = [(states, version, states.flatten(0, 1).index_select(0, rows))]
+            latest[:] = [(states, version, rows_of(states, rows))]
         return latest[0][2]
 
     def scatter(module: Any, args: Any, output: Tensor) -> Tensor:

@@ -5,16 +5,17 @@ The output is cheap to make again from the input, so a large batch need not hold
 
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Callable, Iterator, Optional
+from typing import Any, Callable, Iterator, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
 from allennlp_finetune.modeling.speedups.gelu import TanhGelu
+from allennlp_finetune.modeling.speedups.t5_layers import LeanNorm
 
 # A smaller batch's activations weigh little beside the weights and the optimizer's state.
 FEWEST_POSITIONS = 2048
-_CHEAP_LAYERS = (torch.nn.LayerNorm, torch.nn.GELU, torch.nn.SiLU, TanhGelu)
+_CHEAP_LAYERS = (torch.nn.LayerNorm, torch.nn.GELU, torch.nn.SiLU, TanhGelu, LeanNorm)
 _CHEAP_IN_TRANSFORMERS = ("GELUActivation", "SiLUActivation")
 _watcher: ContextVar[Optional[Callable[[Tensor], Any]]] = ContextVar("watcher", default=None)
 
@@ -31,32 +32,55 @@ def _keep(tensor: Tensor) -> Callable[[], Tensor]:
     return give_back
 
 
-def _note_origin(module: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+class _Origin(NamedTuple):
+    make: Callable[[Tensor], Tensor]
+    given: Callable[[], Tensor]
+    #: Of the result, which `make` no longer gives once it has been changed in place.
+    version: int
+
+
+def _origin_of(tensor: Tensor) -> Optional[_Origin]:
+    origin = vars(tensor).get("origin")
+    return origin if origin is not None and origin.version == tensor._version else None
+
+
+def _note_origin(module: torch.nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
     # Where autocast changes the type, the backward pass would not repeat that.
     if len(args) == 1 and output is not args[0] and output.dtype == args[0].dtype:
         if output._base is None and output.is_contiguous():
-            vars(output)["origin"] = (module, _keep(args[0]), output._version)
+            vars(output)["origin"] = _Origin(module.forward, _keep(args[0]), output._version)
+
+
+def rows_of(states: Tensor, rows: Tensor) -> Tensor:
+    """Those of (batch, length, width). If the states are made again, so are they."""
+    origin, result = _origin_of(states), states.flatten(0, 1).index_select(0, rows)
+    if origin is not None:
+        vars(result)["origin"] = _Origin(
+            lambda given: origin.make(given).flatten(0, 1).index_select(0, rows),
+            origin.given,
+            result._version,
+        )
+    return result
 
 
 def _pack(tensor: Tensor) -> Callable[[], Tensor]:
-    whole = tensor if tensor._base is None else tensor._base
-    module, given, version = vars(whole).get("origin", (None, None, None))
-    is_made_again, watcher = version == whole._version, _watcher.get()
+    origin, watcher = _origin_of(tensor if tensor._base is None else tensor._base), _watcher.get()
     if watcher is not None:
-        watcher(given() if is_made_again else tensor)
-    if not is_made_again:
+        watcher(tensor if origin is None else origin.given())
+    if origin is None:
         return _keep(tensor)
     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
 
     def make_again() -> Tensor:
         with torch.no_grad():
-            return module.forward(given()).as_strided(*layout)
+            return origin.make(origin.given()).as_strided(*layout)
 
     return make_again
 
 
-def pays(positions: Tensor) -> bool:
-    return positions.device.type == "cpu" and positions.numel() >= FEWEST_POSITIONS
+def pays(positions: Tensor, has_encoder: bool = False) -> bool:
+    """A model with an encoder holds the activations of two stacks, and so always gains."""
+    return positions.device.type == "cpu" and (has_encoder or positions.numel() >= FEWEST_POSITIONS)
 
 
 @contextmanager

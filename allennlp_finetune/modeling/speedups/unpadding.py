@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from allennlp_finetune.modeling.speedups.linear import is_onednn_faster, onednn_products
 from allennlp_finetune.modeling.speedups.pruning import only_at, widest
 
-# Gathering and scattering cost about a tenth of a layer's product.
+# Gathering and scattering have a cost, which a smaller saving would not repay.
 _MOST_POSITIONS_KEPT = 0.9
 _ROUND_ROWS = 32
 
