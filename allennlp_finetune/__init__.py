@@ -29,18 +29,22 @@ from allennlp_finetune.modeling.head import LanguageModelHead
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.tasks.classifier import TransformerClassifier
 from allennlp_finetune.modeling.tasks.tagger import TransformerTagger
+from allennlp_finetune.training.adamw_8bit import AdamW8bit
 from allennlp_finetune.training.export import ExportTransformer
 from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.optimizer import TransformerOptimizer
+from allennlp_finetune.training.parallel.accelerator import FsdpAccelerator
 from allennlp_finetune.training.recorder import RunRecorder
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
 
 __all__ = [
+    "AdamW8bit",
     "CosineAnnealing",
     "ExportTransformer",
     "FinetuneTrainer",
+    "FsdpAccelerator",
     "GenerationMetrics",
     "GradualUnfreeze",
     "LanguageModelHead",

@@ -41,13 +41,9 @@ def means_no_room(error: BaseException) -> bool:
 
 
 @contextmanager
-def staged(target: Union[str, Path]) -> Iterator[Path]:
-    """A free path beside `target`, which is removed afterwards. One writer at a time."""
-    target = Path(target)
-    partial = target.with_name(f".{target.name}{_SUFFIX}")
-    remove(partial)
+def says_when_full(target: Path) -> Iterator[None]:
     try:
-        yield partial
+        yield
     except Exception as error:
         if means_no_room(error):
             raise OSError(
@@ -56,6 +52,17 @@ def staged(target: Union[str, Path]) -> Iterator[Path]:
                 "Free some space, then go on with --recover.",
             ) from error
         raise
+
+
+@contextmanager
+def staged(target: Union[str, Path]) -> Iterator[Path]:
+    """A free path beside `target`, which is removed afterwards. One writer at a time."""
+    target = Path(target)
+    partial = target.with_name(f".{target.name}{_SUFFIX}")
+    remove(partial)
+    try:
+        with says_when_full(target):
+            yield partial
     finally:
         remove(partial)
 

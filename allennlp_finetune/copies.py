@@ -1,12 +1,14 @@
 """Copies of a model that can be run or changed, while the model itself stays as it is."""
 
 import copy
-from typing import Callable, Iterator, Mapping, TypeVar
+from typing import Callable, Iterable, Iterator, Mapping, TypeVar
 
 import torch
 from torch import Tensor
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
+_SETTINGS = ("config", "generation_config", "tokenizer", "vocab", "ddp_accelerator")
+_SCALES = ("quant_state", "state")
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -17,11 +19,14 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def _copy(module: _Module, values: Callable[[Tensor], Tensor]) -> _Module:
+def _copy(
+    module: _Module, values: Callable[[Tensor], Tensor], shared: Iterable[object] = ()
+) -> _Module:
     memo: dict[int, object] = {
         id(weight): torch.nn.Parameter(values(weight.detach()), weight.is_floating_point())
         for weight in module.parameters()
     }
+    memo.update({id(value): value for value in shared})
     for part in module.modules():
         # A callback's hooks watch the model, and must not hear from its copy.
         memo[id(part._forward_hooks)] = type(part._forward_hooks)()
@@ -34,7 +39,14 @@ def _copy(module: _Module, values: Callable[[Tensor], Tensor]) -> _Module:
 
 def twin(module: _Module) -> _Module:
     """In evaluation mode, on the same weights' memory. Some models change on a short input."""
-    result = _copy(module, lambda values: values)
+    # A quantised weight is of no use without its class and its scales.
+    packed = [
+        value
+        for part in module.modules()
+        if any(not weight.is_floating_point() for weight in part.parameters(recurse=False))
+        for value in (*part.parameters(recurse=False), *map(vars(part).get, _SCALES))
+    ]
+    result = _copy(module, lambda values: values, packed)
     for part in result.modules():
         keep_weights_unscaled(getattr(part, "config", None))
         # Some hybrids fail on their own default cache, which a single pass has no use for.
@@ -46,6 +58,31 @@ def twin(module: _Module) -> _Module:
 def copy_on_cpu(module: _Module) -> _Module:
     """With weights of its own, none of which is ever on the model's device."""
     return _copy(module, lambda values: values.to("cpu", copy=True)).cpu()
+
+
+def empty_copy(module: _Module) -> _Module:
+    """With weights that have no values. It shares the settings, which a run may yet change."""
+    owners = (vars(part) for part in module.modules())
+    shared = [owner.get(name) for owner in owners for name in _SETTINGS]
+    return _copy(module, lambda values: torch.empty_like(values, device="meta"), shared)
+
+
+def named_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The weights, and the buffers that a state dict has or leaves out."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers(remove_duplicate=False))}
+
+
+def fill(module: _Module, value_of: Callable[[str, Tensor], Tensor]) -> _Module:
+    """Puts other tensors in place of its own, which `value_of` is given with their names."""
+    new: dict[Tensor, Tensor] = {}
+    for name, old in named_tensors(module).items():
+        value, is_weight = value_of(name, old), isinstance(old, torch.nn.Parameter)
+        new[old] = torch.nn.Parameter(value, old.requires_grad) if is_weight else value
+    for table in (
+        table for part in module.modules() for table in (part._parameters, part._buffers)
+    ):
+        table.update({name: new[old] for name, old in table.items() if old in new})  # type: ignore[misc]
+    return module
 
 
 def keep_weights_unscaled(config: object) -> None:

@@ -21,7 +21,7 @@ from allennlp.commands import evaluate, predict, train
 from allennlp.commands.train import TrainModel
 from allennlp.common import Params, Tqdm
 from allennlp.common import logging as common_logging
-from allennlp.common.util import JsonDict, is_distributed
+from allennlp.common.util import JsonDict
 from allennlp.data import DataLoader, DatasetReader, Vocabulary
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
 from allennlp.evaluation import SimpleEvaluator
@@ -37,16 +37,16 @@ from allennlp_finetune import console, remote_code, run_config
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.exporting import archiving
 from allennlp_finetune.exporting.bundling import bundle_checkpoints
+from allennlp_finetune.modeling import placement
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.reloadable import OMITTED, fill_omitted
 from allennlp_finetune.modeling.tasks.model import TaskModel
-from allennlp_finetune.training import checks, loaders, narration, run_folder
+from allennlp_finetune.training import checks, loaders, narration, run_folder, testing
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
-from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loop.divergence import NonFiniteError
-from allennlp_finetune.training.loop.seeding import preserved_random_state
+from allennlp_finetune.training.loop.seeding import preserved_random_state, seed_everything
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
 from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.trainer import FinetuneTrainer
@@ -142,7 +142,7 @@ _saving_vocabulary = Wrap(
 @Wrap(
     TrainModel,
     "from_partial_objects",
-    "pins and checks the data, and has `finetune` validate on all of it",
+    "pins and checks the data, places the model, and has `finetune` validate on all the data",
 ).by_name
 def _build_run(original: Original, keys: JsonDict) -> TrainModel:
     reader = keys["dataset_reader"]
@@ -153,11 +153,15 @@ def _build_run(original: Original, keys: JsonDict) -> TrainModel:
     if getattr(validation_reader, "allow_unseen_labels", False):
         # The head gets no output for a label that training lacks.
         keys["datasets_for_vocab_creation"] = keys.get("datasets_for_vocab_creation") or ["train"]
-    if not run_config.is_finetune(keys["trainer"]._params.params):
-        return original(**keys)
-    if keys.get("validation_data_loader") is None:
-        keys["validation_data_loader"] = loaders.whole_data_loader(keys["data_loader"])
-    with _saving_vocabulary.scoped(run_folder.vocabulary_saver(keys["serialization_dir"])):
+    trainer_keys = keys["trainer"]._params.params
+    with ExitStack() as stack:
+        where = run_config.placement_of(trainer_keys, keys.get("ddp_accelerator"))
+        stack.enter_context(placement.placed(placement.current() or where))
+        if run_config.is_finetune(trainer_keys):
+            if keys.get("validation_data_loader") is None:
+                keys["validation_data_loader"] = loaders.whole_data_loader(keys["data_loader"])
+            saver = run_folder.vocabulary_saver(keys["serialization_dir"])
+            stack.enter_context(_saving_vocabulary.scoped(saver))
         return original(**keys)
 
 
@@ -170,10 +174,7 @@ def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: A
             run.model.write_snapshot(run.serialization_dir)
     if isinstance(run.model, TaskModel) and run.evaluation_data_loader is not None:
         check_labels(run.model, run.trainer.data_loader, run.evaluation_data_loader)
-    if run.evaluation_data_loader is not None and run.evaluate_on_test:
-        for callback in getattr(run.trainer, "_callbacks", ()):
-            if isinstance(callback, GenerationMetrics):  # a test file may have no prompts
-                callback.read(run.model, run.evaluation_data_loader)
+    testing.check_test_data(run)
     if run_config.names_plugin(run) and run.trainer._primary:
         archiving.forget_expected(Path(run.serialization_dir))
         bundle_checkpoints(run.model, Path(run.serialization_dir))
@@ -261,27 +262,28 @@ def _train(original: Original, keys: JsonDict) -> Optional[Model]:
                 return original(**keys)
 
 
+@Wrap(TrainModel, "run", "under fsdp, has every worker take part in the test")
+def _run(original: Original, run: TrainModel) -> JsonDict:
+    metrics = original(run)
+    if isinstance(run.trainer, FinetuneTrainer) and run.trainer._parallel.is_sharded:
+        seed_everything(run.trainer.progress.seed, "test")  # all must make the same batches
+        if not run.trainer._primary:
+            testing.accompany_test(run)
+    return metrics
+
+
 @Wrap(TrainModel, "finish", "notes what the archive must give, and tests on all the data")
 def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) -> None:
-    """AllenNLP tests on the primary alone, with that worker's shard and collective metrics."""
     folder = Path(run.serialization_dir)
     if run_config.names_plugin(run) and (folder / "best.th").exists():
+        is_sharded = isinstance(run.trainer, FinetuneTrainer) and run.trainer._parallel.is_sharded
+        model = run.trainer._parallel.whole_model(folder / "best.th") if is_sharded else run.model
         with workers.outside_process_group():
-            archiving.expect(run.model, folder)
+            archiving.expect(model, folder, has_best_weights=is_sharded)
     if not run_config.uses_plugin(run.trainer):
         return original(run, metrics)
-    loader = run.evaluation_data_loader
-    has_test = loader is not None and run.evaluate_on_test
-    if has_test and is_distributed() and not loaders.undo_sharding(loader):
-        logger.warning(
-            "This kind of data loader holds one worker's share of the test data, so testing is "
-            "left out. Use `allennlp evaluate` on the archive."
-        )
-        run.evaluate_on_test = False
-    with workers.outside_process_group():
-        for callback in run.trainer._callbacks if has_test and run.evaluate_on_test else ():
-            if isinstance(callback, GenerationMetrics):
-                callback.evaluate(run.model, loader)
+    testing.prepare_test(run)
+    with workers.outside_process_group():  # its metrics would wait for the other workers
         original(run, metrics)
     narration.say_test_result(run.trainer, metrics)
 

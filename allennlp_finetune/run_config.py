@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 from typing import Optional, Union
 
+import torch
 from allennlp.commands.train import TrainModel
 from allennlp.common import Params, Registrable
 from allennlp.common.checks import ConfigurationError
@@ -13,16 +14,19 @@ from allennlp.common.file_utils import cached_path
 from allennlp.common.params import parse_overrides, with_overrides
 from allennlp.common.util import JsonDict
 from allennlp.models import Model
+from allennlp.nn.parallel import DdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.data.splitting import SplitReader
 from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.placement import Placement
 from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.loaders import readers_in
 from allennlp_finetune.training.optimizer import group_plans, is_wrapped
+from allennlp_finetune.training.parallel.accelerator import FsdpAccelerator
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
 
@@ -56,6 +60,29 @@ def _builds(keys: object, base: type[Registrable], wanted: type) -> bool:
 
 def is_finetune(trainer_keys: object) -> bool:
     return _builds(trainer_keys, Trainer, FinetuneTrainer)
+
+
+def descends_gradients(trainer_keys: JsonDict) -> bool:
+    return _builds({"type": "gradient_descent", **trainer_keys}, Trainer, GradientDescentTrainer)
+
+
+def is_fsdp(distributed_keys: JsonDict) -> bool:
+    return _builds(distributed_keys.get("ddp_accelerator"), DdpAccelerator, FsdpAccelerator)
+
+
+def placement_of(trainer_keys: JsonDict, accelerator: Optional[DdpAccelerator]) -> Placement:
+    """Where the trainer will put the model. One that is not sure to use a GPU gets the CPU."""
+    if isinstance(accelerator, FsdpAccelerator):
+        if not is_finetune(trainer_keys):
+            raise ConfigurationError(
+                "The 'ddp_accelerator' fsdp needs the trainer 'finetune'. Set the trainer's 'type'."
+            )
+        return accelerator.placement
+    takes_gpu, device = descends_gradients(trainer_keys), trainer_keys.get("cuda_device")
+    if device is None and takes_gpu:
+        device = 0
+    is_there = type(device) is int and 0 <= device < torch.cuda.device_count()
+    return Placement(torch.device("cuda", device)) if takes_gpu and is_there else Placement()
 
 
 def is_ours(config: JsonDict) -> bool:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from allennlp.commands import Subcommand
-from allennlp.models import load_archive
 
 from allennlp_finetune.commands.quiet import quietly
 from allennlp_finetune.console import errors_as_messages
 from allennlp_finetune.data.errors import RecordError
+from allennlp_finetune.exporting.archiving import open_on_host
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
 from allennlp_finetune.exporting.folder import check_destination, check_spares_base, export
@@ -22,7 +22,7 @@ from allennlp_finetune.registration import register
 def _run(args: argparse.Namespace) -> None:
     with quietly("export-transformer"):
         check_destination(args.directory)
-        archive = load_archive(args.archive, overrides=args.overrides)
+        archive = open_on_host(args.archive, args.overrides)
         model, reader = archive.model, archive.dataset_reader
         if isinstance(model, TransformerLanguageModel) and getattr(reader, "chat_template", None):
             with suppress(RecordError):  # an archive of release 57c1cdd does not know its ends

@@ -5,14 +5,14 @@ import json
 import logging
 import shutil
 import tarfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any, Callable, Iterator, Optional
+from typing import IO, Any, Callable, Iterator, Optional, Union
 
 import torch
 from allennlp.common.util import JsonDict
 from allennlp.data import Vocabulary
-from allennlp.models import Model, load_archive
+from allennlp.models import Archive, Model, load_archive
 from allennlp.nn.util import read_state_dict
 from tqdm.utils import CallbackIOWrapper
 from xopen import xopen
@@ -22,6 +22,8 @@ from allennlp_finetune.atomic import remove
 from allennlp_finetune.exporting import verifying
 from allennlp_finetune.exporting.exportable import Exportable, all_exportables
 from allennlp_finetune.exporting.verifying import SavedModelError
+from allennlp_finetune.modeling.placement import CPU, Placement, on_cpu_or_gpu, placed
+from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.reloadable import checksum
 
 logger = logging.getLogger(__name__)
@@ -56,10 +58,10 @@ def _tokens(exportable: Exportable) -> list[int]:
     return exportable.tokenizer.encode(verifying.sample_text(exportable))
 
 
-def expect(model: Model, folder: Path) -> None:
+def expect(model: Model, folder: Path, has_best_weights: bool = False) -> None:
     """Note what the run's archive must give."""
-    samples = {}
-    with _with_best_weights(model, read_state_dict(folder / "best.th")):
+    samples, best = {}, folder / "best.th"
+    with nullcontext() if has_best_weights else _with_best_weights(model, read_state_dict(best)):
         weights = _checksums(model.state_dict())
         for path, exportable in all_exportables(model).items():
             # A transformer that does not run on text alone is held by its weights.
@@ -67,19 +69,27 @@ def expect(model: Model, folder: Path) -> None:
                 one = exportable()
                 ids = verifying.sample_ids(one)
                 samples[path] = _tokens(one), ids, verifying.outputs_of(one.transformer, ids)
-    is_on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
+    device = next((str(weight.device) for weight in model.parameters() if weight.is_cuda), "cpu")
     config = getattr(model, _OWN_CONFIG, None)
     if config is not None:
         # The run's vocabulary is only what was added to that of the earlier archive.
         model.vocab.save_to_files(str(folder / _OWN_VOCABULARY))
         for carried in (path for path in (folder / "vocabulary").glob(".*") if path.is_dir()):
             shutil.copytree(carried, folder / _OWN_VOCABULARY / carried.name)
-    torch.save((weights, samples, is_on_cpu, json.dumps(config)), folder / _EXPECTED)
+    torch.save((weights, samples, device, json.dumps(config)), folder / _EXPECTED)
 
 
 def forget_expected(folder: Path) -> None:
     for name in (_EXPECTED, _OWN_VOCABULARY):
         remove(folder / name)
+
+
+def open_on_host(path: Union[str, Path], overrides: str = "", near: torch.device = CPU) -> Archive:
+    def attempt(where: Placement) -> Archive:
+        with placed(where):
+            return load_archive(path, overrides=overrides)
+
+    return on_cpu_or_gpu(attempt, near)
 
 
 def open_to_go_on(archive_file: str, vocab: Optional[Vocabulary]) -> Model:
@@ -137,15 +147,16 @@ class Archiver:
 
     def _compare(self, archive: Path) -> None:
         assert self._expected is not None
-        weights, samples, is_on_cpu, _ = self._expected
+        weights, samples, device, _ = self._expected
         with verifying.opening(), remote_code.trusting():
-            model = load_archive(archive).model
+            model = open_on_host(archive, near=torch.device(device)).model
             for path, (tokens, ids, outputs) in samples.items():
                 exportable = all_exportables(model)[path]()
                 if _tokens(exportable) != tokens:
                     raise SavedModelError("its tokenizer gives other ids")
-                actual = verifying.outputs_of(exportable.transformer, ids)
-                verifying.compare_outputs(outputs, actual, is_on_cpu)
+                actual = verifying.outputs_of(exportable.transformer, ids, torch.device(device))
+                is_int8 = kind_of(exportable.transformer.config) == "int8" and device != "cpu"
+                verifying.compare_outputs(outputs, actual, device == "cpu", is_int8)
         found = _checksums(model.state_dict())
         for name in (name for name in weights if found.get(name) != weights[name]):
             raise SavedModelError(f"its weight {name} is not the trained one")

@@ -12,8 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.hub import ADAPTER_CONFIG
 from allennlp_finetune.modeling.heads import TAGGER
+from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, head_config
 from allennlp_finetune.modeling.tasks.spans import Scheme
+
+_QUANTIZATION = "quantization_config.json"
 
 
 class Training(NamedTuple):
@@ -108,6 +111,13 @@ def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[
             "It is the adapter alone, and needs its base. peft does not read its "
             "generation_config.json, so give that to `generate` for the end tokens."
         )
+    if kind := kind_of(exportable.transformer.config):
+        notes.append(
+            f"It was trained on a base in {kind}. Open that with the BitsAndBytesConfig in "
+            f"{_QUANTIZATION}."
+            if adapter
+            else f"It holds the {kind} base that it was trained on as plain floats."
+        )
     if exportable.pipeline == TAGGER.pipeline:
         notes += _how_a_pipeline_groups(exportable)
     if training.prompt_template:
@@ -158,6 +168,8 @@ def write_companions(
     if adapter and exportable.pipeline:
         keys = json.dumps(head_config(exportable.transformer.config), indent=2)
         (folder / HEAD_CONFIG).write_text(keys, encoding="utf-8")
+    if adapter and kind_of(exportable.transformer.config):
+        exportable.transformer.config.quantization_config.to_json_file(folder / _QUANTIZATION)
     outer = exportable.provenance and exportable.provenance.outer_config
     if outer and not adapter:
         inner = json.loads((folder / "config.json").read_bytes())

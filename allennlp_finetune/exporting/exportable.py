@@ -14,11 +14,12 @@ from allennlp.modules.seq2vec_encoders import BertPooler
 from allennlp.modules.token_embedders import PretrainedTransformerEmbedder
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from allennlp_finetune.exporting.merging import merged_copy
+from allennlp_finetune.exporting.merging import dequantized_copy, merged_copy
 from allennlp_finetune.hub import HubOptions
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.loading import load_options
+from allennlp_finetune.modeling.quantization import is_quantized
 from allennlp_finetune.snapshot import Provenance
 
 # Overrides that matter to training alone.
@@ -49,6 +50,8 @@ class Exportable:
 
     def whole_model(self) -> PreTrainedModel:
         """A plain transformers model with the trained weights. The live model is not changed."""
+        if any(map(is_quantized, self.transformer.modules())):
+            return dequantized_copy(self.transformer, self.adapted)
         if self.adapted is not None:
             return merged_copy(self.adapted)
         if self.parent_name is not None:

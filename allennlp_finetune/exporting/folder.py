@@ -3,19 +3,20 @@
 import json
 import warnings
 from pathlib import Path
+from typing import Collection
 
 import torch
 from allennlp.common.checks import ConfigurationError
 
 from allennlp_finetune.atomic import means_no_room, publish, remove, staged
+from allennlp_finetune.exporting import weight_shards
 from allennlp_finetune.exporting.companions import Training, write_companions
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.exporting.verifying import SavedModelError, compare_reloaded
 
 FORMAT = 1
 MANIFEST = "allennlp_finetune.json"
-# One weights file, so that replacing it is one atomic step.
-_NO_SHARDS = "100000GB"
+SHARD_BYTES = 5 * 10**9
 _UNKNOWN = Training()
 
 
@@ -56,7 +57,7 @@ def _save(exportable: Exportable, folder: Path, adapter: bool) -> torch.nn.Modul
                 exportable.adapted.save_pretrained(str(folder), save_embedding_layers=tables)
                 return exportable.adapted
             whole = exportable.whole_model()
-            whole.save_pretrained(str(folder), max_shard_size=_NO_SHARDS)
+            whole.save_pretrained(str(folder), max_shard_size=SHARD_BYTES)
             return whole
     except Exception as error:
         if isinstance(error, (OSError, ConfigurationError)) or means_no_room(error):
@@ -66,11 +67,20 @@ def _save(exportable: Exportable, folder: Path, adapter: bool) -> torch.nn.Modul
 
 
 def write(
-    exportable: Exportable, folder: Path, adapter: bool, training: Training, verify: bool
+    exportable: Exportable,
+    folder: Path,
+    adapter: bool,
+    training: Training,
+    verify: bool,
+    taken: Collection[str] = (),
 ) -> float:
-    """A new folder. With `verify`, returns how far the reloaded outputs differ."""
+    """A new folder, with no shard of a name that is `taken`.
+
+    With `verify`, returns how far the reloaded outputs differ.
+    """
     with torch.random.fork_rng([]):
         saved = _save(exportable, folder, adapter)
+    weight_shards.rename_apart_from(taken, folder)
     write_companions(exportable, training, adapter, folder)
     files = sorted(path.name for path in folder.iterdir())
     manifest = json.dumps({"format": FORMAT, "files": files})
@@ -80,7 +90,7 @@ def write(
 
 def withdraw(directory: Path) -> None:
     """Remove an export's own files, and leave any that a user has put beside them."""
-    for name in [*_exported_files(directory), MANIFEST]:
+    for name in [*_exported_files(directory), *weight_shards.lying_in(directory), MANIFEST]:
         remove(directory / Path(name).name)
 
 
@@ -96,16 +106,22 @@ def export(
     old_files = _exported_files(directory)
     directory.parent.mkdir(parents=True, exist_ok=True)
     with staged(directory) as partial:
-        difference = write(exportable, partial, adapter, training, verify)
+        difference = write(
+            exportable, partial, adapter, training, verify, weight_shards.named_by_index(directory)
+        )
         files = [path.name for path in partial.iterdir()]
         if not old_files:
             publish(partial, directory)
             return difference
-        # Within a run only the weights and the card change, so the folder is always whole.
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
+        # Within a run only the weights and the card change, so the folder is always whole: one
+        # file is replaced at once, and new shards count only once their index is there.
+        last = (weight_shards.INDEX, MANIFEST)
+        for path in sorted(
+            partial.iterdir(), key=lambda path: [path.name == n for n in last[::-1]]
+        ):
             if path.is_dir():
                 remove(directory / path.name)
             publish(path, directory / path.name)
-    for name in set(old_files).difference(files):
+    for name in {*old_files, *weight_shards.lying_in(directory)}.difference(files):
         remove(directory / Path(name).name)
     return difference

@@ -14,13 +14,17 @@ from transformers import PreTrainedModel
 
 from allennlp_finetune.copies import twin
 from allennlp_finetune.exporting.exportable import Exportable
+from allennlp_finetune.modeling import attention_kernels, quantization
 from allennlp_finetune.modeling.loading import load_options
 from allennlp_finetune.modeling.lora import load_adapter
+from allennlp_finetune.modeling.placement import CPU, Placement, on_cpu_or_gpu, running_on
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, Labels
 from allennlp_finetune.pretrained import position_limit
 
 _SENTENCE = "The quick brown fox jumps."
 _MOST_ADDED_TOKENS = 16
+# An int8 layer rounds its inputs too, which its weights in floats do not.
+_INT8_TOLERANCE = 0.3
 
 
 class SavedModelError(ConfigurationError, RuntimeError):
@@ -56,23 +60,32 @@ def sample_ids(exportable: Exportable) -> list[int]:
     return ids[-(position_limit(exportable.transformer.config) or len(ids)) :]
 
 
-def outputs_of(transformer: PreTrainedModel, ids: list[int]) -> Tensor:
-    tokens = torch.tensor([ids], device=transformer.device)
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    if {"encoder", "decoder"} <= transformer.base_model._modules.keys():
-        inputs["decoder_input_ids"] = tokens
-    # Some models, such as Reformer, draw random numbers in evaluation too.
-    with torch.no_grad(), torch.random.fork_rng([]):
-        torch.random.default_generator.manual_seed(0)
-        return twin(transformer)(**inputs)[0].cpu()
+def outputs_of(transformer: PreTrainedModel, ids: list[int], near: torch.device = CPU) -> Tensor:
+    """Where the model is. One that no CPU can run goes to a GPU, which is `near` if possible."""
+
+    def run(where: Placement) -> Tensor:
+        model = twin(transformer)
+        # Some models, such as Reformer, draw random numbers in evaluation too.
+        with torch.no_grad(), torch.random.fork_rng([]), running_on(where.device, model, False):
+            torch.random.default_generator.manual_seed(0)
+            tokens = torch.tensor([ids], device=model.device)
+            inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+            if {"encoder", "decoder"} <= model.base_model._modules.keys():
+                inputs["decoder_input_ids"] = tokens
+            return model(**inputs)[0].cpu()
+
+    return on_cpu_or_gpu(run, near) if transformer.device == CPU else run(Placement())
 
 
-def compare_outputs(expected: Tensor, actual: Tensor, is_same_device: bool) -> float:
+def compare_outputs(
+    expected: Tensor, actual: Tensor, is_same_device: bool, is_int8: bool = False
+) -> float:
     if expected.shape != actual.shape:
         shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
         raise SavedModelError(f"its outputs have the shape {shapes}")
     # A GPU may multiply in TF32.
     tolerance = max(1e-4 if is_same_device else 1e-2, 16 * torch.finfo(expected.dtype).eps)
+    tolerance = max(tolerance, _INT8_TOLERANCE * is_int8)
     # Some models rule tokens out with a huge negative logit.
     expected, actual = (one.float().nan_to_num().clamp(-1e4, 1e4) for one in (expected, actual))
     scale = float(expected.masked_fill(expected.abs() == 1e4, 0).abs().max())
@@ -87,6 +100,8 @@ def _compare_weights(model: torch.nn.Module, reloaded: Mapping[str, Tensor]) -> 
     for name, weight in model.named_parameters():
         if ".original_module." in name:
             continue  # peft keeps the module that it replaced, and never runs it
+        if not weight.is_floating_point():
+            continue  # the base's own, which another device may quantise to other bits
         other, own = reloaded.get(name), weight.detach().cpu()
         if other is None or other.shape != own.shape:
             raise SavedModelError(f"it does not have the weight {name} in its shape")
@@ -97,7 +112,10 @@ def _compare_weights(model: torch.nn.Module, reloaded: Mapping[str, Tensor]) -> 
 
 def _reload(exportable: Exportable, saved: torch.nn.Module, folder: Path) -> torch.nn.Module:
     """On the CPU, so that the device never holds a second copy."""
-    options = load_options(exportable.transformer.dtype)
+    live = exportable.transformer
+    # Not every attention gives the same outputs: Gemma 2 caps its scores only in the eager one.
+    is_eager = exportable.provenance and attention_kernels.wanted_by(live) == "eager"
+    options = load_options(live.dtype, "eager" if is_eager else None)
     if exportable.auto_class is None:
         return type(saved).from_pretrained(str(folder), **options)
     options.update(exportable.hub.keys())
@@ -106,7 +124,10 @@ def _reload(exportable: Exportable, saved: torch.nn.Module, folder: Path) -> tor
     assert exportable.provenance, "only our own models have adapters"
     if exportable.pipeline:
         options.update(json.loads((folder / HEAD_CONFIG).read_bytes()))
+    if quantization.kind_of(live.config):
+        options.update(quantization_config=live.config.quantization_config, device_map={"": CPU})
     base = exportable.auto_class.from_pretrained(exportable.provenance.base, **options)
+    quantization.make_trainable(base)
     if len(base.get_input_embeddings().weight) < len(exportable.tokenizer):
         base.resize_token_embeddings(len(exportable.tokenizer), mean_resizing=False)
     return load_adapter(base, str(folder), None)
@@ -123,8 +144,9 @@ def compare_reloaded(exportable: Exportable, saved: torch.nn.Module, folder: Pat
         whole = _reload(exportable, saved, folder)
         is_adapter = saved is exportable.adapted
         reloaded = whole.get_base_model() if is_adapter else exportable.trained_part_of(whole)
-        expected, actual = outputs_of(live, ids), outputs_of(reloaded, ids)
-        difference = compare_outputs(expected, actual, live.device.type == "cpu")
+        expected, actual = outputs_of(live, ids), outputs_of(reloaded, ids, live.device)
+        is_int8 = quantization.kind_of(live.config) == "int8"
+        difference = compare_outputs(expected, actual, live.device == CPU, is_int8)
         _compare_weights(saved, whole.state_dict())
     if exportable.pipeline and Labels.of_config(reloaded.config) != Labels.of_config(live.config):
         raise SavedModelError(f"its head is for {Labels.of_config(reloaded.config)}")

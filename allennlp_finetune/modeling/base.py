@@ -4,21 +4,23 @@ import dataclasses
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Iterator, Mapping, Optional
+from typing import Callable, Iterator, Mapping, NamedTuple, Optional, TypeVar
 
 import torch
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import int_to_device
 from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
 from torch import Tensor
 
-from allennlp_finetune.hub import ADAPTER_CONFIG
-from allennlp_finetune.modeling import building
+from allennlp_finetune.hub import ADAPTER_CONFIG, find_origin
+from allennlp_finetune.modeling import attention_kernels, building, placement, quantization
 from allennlp_finetune.modeling import lora as adapters
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.reloadable import (
     OMITTED,
+    SHARDED,
     checksum,
     fill_omitted,
     leaves_weights_out,
@@ -29,9 +31,18 @@ from allennlp_finetune.pretrained import position_limit
 from allennlp_finetune.registration import CheckedKeys
 from allennlp_finetune.snapshot import Folder, Snapshot
 
+_Found = TypeVar("_Found")
+_OUT_OF_MEMORY = (getattr(torch.cuda, "OutOfMemoryError", MemoryError),)
+
+
+class _Archive(NamedTuple):
+    folder: Optional[Folder] = None
+    weights_file: Optional[Folder] = None
+
+
 # Set while stored weights are being loaded. A recovered run has a snapshot too, but may have no
 # checkpoint yet, and must then start from the pretrained weights.
-_archive_folder: ContextVar[Optional[Folder]] = ContextVar("archive_folder", default=None)
+_archive: ContextVar[Optional[_Archive]] = ContextVar("archive", default=None)
 
 
 class TransformerModel(CheckedKeys, Model):
@@ -42,6 +53,8 @@ class TransformerModel(CheckedKeys, Model):
     metric_signs: Mapping[str, int]
     #: For a config that has no `validation_metric`.
     default_validation_metric = "-loss"
+    #: Whether each block has its weights only while it runs, as under FSDP.
+    is_sharded = False
 
     @contextmanager
     def _refusing_what_fails(self) -> Iterator[None]:
@@ -49,7 +62,7 @@ class TransformerModel(CheckedKeys, Model):
         recipe = self.recipe
         try:
             yield
-        except (ConfigurationError, MemoryError, OSError):
+        except (ConfigurationError, MemoryError, OSError, *_OUT_OF_MEMORY):
             raise
         except Exception as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
@@ -57,6 +70,8 @@ class TransformerModel(CheckedKeys, Model):
                 "added_tokens": recipe.source.added_tokens,
                 "config_overrides": recipe.config_overrides,
                 "from_scratch": recipe.from_scratch,
+                "attn_implementation": recipe.attention,
+                "quantization": recipe.quantization,
             }
             suspects = " or ".join(f"'{key}'" for key, value in keys.items() if value)
             noun = HEADS.get(recipe.objective or "", HEADS["causal"]).noun
@@ -73,16 +88,28 @@ class TransformerModel(CheckedKeys, Model):
         lora: Optional[adapters.Options],
         initializer: Optional[InitializerApplicator],
     ) -> None:
-        self.recipe = recipe
-        snapshot = Snapshot.find(_archive_folder.get(), recipe.source)
+        attention, overrides = attention_kernels.from_keys(
+            recipe.attention, recipe.config_overrides
+        )
+        recipe = dataclasses.replace(recipe, attention=attention, config_overrides=overrides)
+        self.recipe, archive = recipe, _archive.get() or _Archive()
+        self._placement = placement.current() or placement.Placement()
+        snapshot = Snapshot.find(archive.folder, recipe.source)
         is_stored = snapshot is not None and snapshot.model_name == recipe.model_name
         self._awaits_stored_weights = is_stored
+        if recipe.quantization is not None and not is_stored:
+            origin = find_origin(recipe.model_name, recipe.source.hub)
+            has_adapter = lora is not None or origin.adapter_config is not None
+            quantization.check_keys(recipe.quantization, has_adapter, recipe.from_scratch)
         with self._refusing_what_fails():
             if snapshot is not None and is_stored:
-                built = building.from_snapshot(recipe, snapshot)
+                keys = self._placement, archive.weights_file
+                built = building.from_snapshot(recipe, snapshot, *keys)
             else:
                 begun = Snapshot.find(self.serialization_dir, recipe.source)
-                built = building.from_checkpoint(recipe, begun)
+                built = building.from_checkpoint(recipe, begun, self._placement)
+        attention_kernels.use_only_where_it_runs(built.transformer)
+        quantization.make_trainable(built.transformer)
         self.transformer, self.tokenizer = built.transformer, built.tokenizer
         self.objective, self.provenance = built.objective, built.provenance
         self.reloadable, self._checkpoint_limit = built.reloadable, built.position_limit
@@ -90,7 +117,7 @@ class TransformerModel(CheckedKeys, Model):
         self.position_limit = position_limit(self.transformer.config, "encoder")
         self.target_limit = position_limit(self.transformer.config, "decoder")
         self._is_sped_up = False
-        if initializer is not None:
+        if initializer is not None and not self._placement.is_empty:
             initializer(self)
         # Kept out of the module tree, so that parameter names are the same with and without it.
         self.__dict__["adapted"] = self._adapt(lora, is_stored)
@@ -98,6 +125,25 @@ class TransformerModel(CheckedKeys, Model):
         self.adapter_names = [
             name for name, w in self.named_parameters() if self.adapted and w.requires_grad
         ]
+
+    @property
+    def quantization(self) -> Optional[str]:
+        return quantization.kind_of(self.transformer.config) or self.recipe.quantization
+
+    def _probed(self, probe: Callable[[], _Found], guess: Callable[[], _Found]) -> _Found:
+        """What `probe` finds on the model's device. `guess` is for a model without values."""
+        where = self._placement
+        if where.is_empty and not where.is_shared:
+            return guess()
+
+        def run() -> _Found:
+            # Quantised weights stay where they were made.
+            device = self.transformer.device if self.quantization else where.device
+            with self._refusing_what_fails():
+                with placement.running_on(device, self.transformer, where.fits):
+                    return probe()
+
+        return where.of_first_worker(run)
 
     def _adapt(
         self, options: Optional[adapters.Options], is_stored: bool
@@ -110,7 +156,9 @@ class TransformerModel(CheckedKeys, Model):
             return None
         if not is_stored:
             adapters.check_trainable(options)
-        if stored is None or is_stored:
+        if self._placement.is_empty and isinstance(options, Mapping):
+            options = {**options, "init_lora_weights": True}  # some ways read the base's values
+        if stored is None or is_stored or self._placement.is_empty:
             adapted = adapters.add_lora(self.transformer, options, self.objective)
         else:
             tables = (
@@ -133,14 +181,27 @@ class TransformerModel(CheckedKeys, Model):
         cuda_device: int = -1,
     ) -> Model:
         # A checkpoint that leaves weights out is completed from the pretrained model.
-        needs_base = leaves_weights_out(weights_file or Path(serialization_dir, "best.th"))
-        token = _archive_folder.set(None if needs_base else serialization_dir)
+        weights_file = weights_file or Path(serialization_dir, "best.th")
+        needs_base = leaves_weights_out(weights_file)
+        token = _archive.set(None if needs_base else _Archive(serialization_dir, weights_file))
+        where = placement.current()
+        if where is None or where.is_empty or where.is_shared:  # an archive is loaded whole
+            device = int_to_device(cuda_device) if where is None else where.device
+            where = placement.Placement(device, fits=where is None)
         try:
-            return super()._load(config, serialization_dir, weights_file, cuda_device).eval()
+            with placement.placed(where):
+                # On the host, since AllenNLP would put a second copy of the weights on the device.
+                model = super()._load(config, serialization_dir, weights_file).eval()
         finally:
-            _archive_folder.reset(token)
+            _archive.reset(token)
+        return model.cuda(cuda_device) if cuda_device >= 0 else model
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
+        if prefix + SHARDED in state:
+            raise ConfigurationError(
+                "This weights file is of a sharded checkpoint, and its weights lie beside it. Name "
+                "the run's best.th, or give this file as the trainer's 'initial_weights'."
+            )
         if prefix + OMITTED in state:
             fill_omitted(state, prefix, self.state_dict(), repr(self.provenance.base))
             del state[prefix + OMITTED]
@@ -160,6 +221,10 @@ class TransformerModel(CheckedKeys, Model):
         folder, recipe = Snapshot.folder_in(serialization_dir), self.recipe
         snapshot = Snapshot(folder, recipe.model_name, self.objective, self._checkpoint_limit)
         snapshot.write(recipe.source, self.transformer, self.tokenizer, self.provenance)
+
+    def with_weights(self, work: Callable[[], _Found]) -> _Found:
+        """For work on the transformer outside `forward`. FSDP gathers its weights around this."""
+        return work()
 
     def _speed_up(self) -> None:
         if self.speedups and not self._is_sped_up:

@@ -1,5 +1,6 @@
 """From the keys of a model to its transformer: pretrained, from scratch, or out of an archive."""
 
+import copy
 import dataclasses
 import json
 import logging
@@ -21,8 +22,9 @@ from allennlp_finetune.hub import (
     find_file,
     find_origin,
 )
-from allennlp_finetune.modeling import loading, relabelling
+from allennlp_finetune.modeling import attention_kernels, loading, quantization, relabelling
 from allennlp_finetune.modeling.heads import HEADS
+from allennlp_finetune.modeling.placement import CPU, Placement
 from allennlp_finetune.modeling.relabelling import Labels
 from allennlp_finetune.modeling.reloadable import Reloadable
 from allennlp_finetune.pretrained import (
@@ -31,7 +33,7 @@ from allennlp_finetune.pretrained import (
     load_config,
     position_limit,
 )
-from allennlp_finetune.snapshot import Provenance, Snapshot
+from allennlp_finetune.snapshot import Folder, Provenance, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,8 @@ class Recipe:
     dtype: torch.dtype
     #: Those of the data, for a classifier or a tagger. `objective` then names its head.
     labels: Optional[Labels] = None
+    attention: Optional[str] = None
+    quantization: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,53 @@ class Built:
     reloadable: Reloadable = Reloadable()
 
 
-def from_snapshot(recipe: Recipe, snapshot: Snapshot) -> Built:
-    """With random weights, for the archive's to be loaded into."""
+def _random(
+    recipe: Recipe, config: PretrainedConfig, objective: str, model_class: str = ""
+) -> PreTrainedModel:
+    keys = recipe.dtype, recipe.source.hub.trust_remote_code, model_class, recipe.attention
+    return loading.random_transformer(config, objective, *keys)
+
+
+def _empty(
+    recipe: Recipe, config: PretrainedConfig, objective: str, model_class: str = ""
+) -> PreTrainedModel:
+    with torch.device("meta"):
+        return _random(recipe, copy.deepcopy(config), objective, model_class)
+
+
+def _with_usual_attention(recipe: Recipe) -> Recipe:
+    """For a model that may not be on the machine which it is trained on."""
+    is_unsure = attention_kernels.needs_gpu(recipe.attention)
+    return dataclasses.replace(recipe, attention=None) if is_unsure else recipe
+
+
+def _device_map(placement: Placement) -> dict[str, torch.device]:
+    """Quantised weights are made on their device, one at a time."""
+    return {"": placement.device if placement.fits else CPU}
+
+
+def from_snapshot(
+    recipe: Recipe,
+    snapshot: Snapshot,
+    placement: Optional[Placement] = None,
+    weights_file: Optional[Folder] = None,
+) -> Built:
+    """With random weights, for the archive's to be loaded into. Quantised ones are its own."""
     provenance, trust = snapshot.provenance(), recipe.source.hub.trust_remote_code
-    config = snapshot.config(trust)
-    transformer = loading.random_transformer(
-        config, snapshot.objective, recipe.dtype, trust, provenance.model_class
-    )
+    config, recipe = snapshot.config(trust), _with_usual_attention(recipe)
+    keys = recipe, config, snapshot.objective, provenance.model_class
+    if quantization.kind_of(config) is None:
+        transformer = _random(*keys)
+    else:
+        quantization.bitsandbytes("This quantised model")
+        with loading.without_load_report(True):
+            transformer = type(_empty(*keys)).from_pretrained(
+                None,
+                config=config,
+                state_dict=quantization.stored_without_adapters(weights_file),
+                device_map=_device_map(placement or Placement()),
+                **loading.load_options(recipe.dtype, recipe.attention),
+            )
     transformer.name_or_path = transformer.config.name_or_path = provenance.base
     snapshot.restore_generation_config(transformer)
     if recipe.source.added_tokens:
@@ -134,8 +178,71 @@ def _set_labels(
     return not is_kept
 
 
-def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
+def _quantization_kind(recipe: Recipe, config: PretrainedConfig) -> Optional[str]:
+    stored, name = quantization.kind_of(config), recipe.model_name
+    if stored and recipe.quantization not in (None, stored):
+        raise ConfigurationError(
+            f"'quantization' is {recipe.quantization!r}, but {name!r} is already in {stored}. "
+            "Remove the key."
+        )
+    return stored or recipe.quantization
+
+
+def _load_options(
+    recipe: Recipe, config: PretrainedConfig, objective: str, placement: Placement
+) -> dict[str, object]:
+    options: dict[str, object] = loading.load_options(recipe.dtype, recipe.attention)
+    kind = _quantization_kind(recipe, config)
+    if kind is not None:
+        if placement.is_shared:
+            raise ConfigurationError(
+                f"The model is in {kind}, and the 'ddp_accelerator' fsdp cannot shard quantised "
+                "weights. Remove 'ddp_accelerator', or use a model that is not quantised."
+            )
+        quantization.bitsandbytes(f"A model in {kind}")
+        options["device_map"] = _device_map(placement)
+        if quantization.kind_of(config) is None:
+            empty = _empty(recipe, config, objective)
+            options["quantization_config"] = quantization.settings_for(kind, empty)
+    return options
+
+
+def _check_can_be_stored(recipe: Recipe, transformer: PreTrainedModel) -> None:
+    config = transformer.config
+    method = quantization.stored_settings(config).get("quant_method")
+    if getattr(transformer, "is_quantized", False) and method and not quantization.kind_of(config):
+        raise ConfigurationError(
+            f"'model_name' is {recipe.model_name!r}, which is quantised with "
+            f"{getattr(method, 'value', method)}, and no archive can hold that. Name the model "
+            "that it was made from, and set 'quantization'."
+        )
+
+
+def from_checkpoint(
+    recipe: Recipe, begun: Optional[Snapshot], placement: Optional[Placement] = None
+) -> Built:
     """`begun` is the snapshot of a run that is recovered, which keeps its tokenizer and commit."""
+    placement = placement or Placement()
+    if not placement.is_shared:
+        return _from_checkpoint(recipe, begun, placement)
+    own: list[Built] = []
+
+    def build() -> tuple[Built, PretrainedConfig, object]:
+        own.append(_from_checkpoint(recipe, begun, placement))
+        model = own[0].transformer
+        rest = dataclasses.replace(own[0], transformer=None)
+        return rest, model.config, getattr(model, "generation_config", None)
+
+    rest, config, generation_config = placement.of_first_worker(build)
+    if own:
+        return own[0]
+    transformer = _empty(recipe, config, rest.objective, rest.provenance.model_class)
+    if generation_config is not None:
+        transformer.generation_config = generation_config
+    return dataclasses.replace(rest, transformer=transformer)
+
+
+def _from_checkpoint(recipe: Recipe, begun: Optional[Snapshot], placement: Placement) -> Built:
     source, hub = recipe.source, recipe.source.hub
     origin = find_origin(recipe.model_name, hub)
     if begun is not None and begun.provenance().commit and begun.model_name == recipe.model_name:
@@ -152,14 +259,20 @@ def from_checkpoint(recipe: Recipe, begun: Optional[Snapshot]) -> Built:
     has_other_tokenizer = source.name != recipe.model_name
     reloadable, has_own_embeddings = Reloadable(), bool(source.added_tokens)
     if recipe.from_scratch:
+        vars(config).pop("quantization_config", None)
         loading.fit_config_to_tokenizer(config, tokenizer, has_other_tokenizer)
-        transformer = loading.random_transformer(
-            config, objective, recipe.dtype, hub.trust_remote_code
-        )
+    if placement.is_empty:
+        loading.fit_config_to_tokenizer(config, tokenizer, False)
+        _quantization_kind(recipe, config)
+        transformer = _empty(_with_usual_attention(recipe), config, objective)
+    elif recipe.from_scratch:
+        transformer = _random(recipe, config, objective)
     else:
         if has_other_tokenizer:
             loading.check_same_vocabulary(recipe.model_name, source)
-        transformer, random_names = loading.load_pretrained(origin, config, objective, recipe.dtype)
+        keys = objective, recipe.dtype, _load_options(recipe, config, objective, placement)
+        transformer, random_names = loading.load_pretrained(origin, config, *keys)
+        _check_can_be_stored(recipe, transformer)
         if has_new_head:
             random_names += relabelling.renew_output_layer(transformer, random_names)
         first_new_row = loading.embed_new_tokens(transformer, tokenizer, source)

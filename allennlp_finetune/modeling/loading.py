@@ -3,7 +3,7 @@
 import inspect
 import logging
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping, Optional
 
 import torch
 import transformers
@@ -16,6 +16,7 @@ from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.modeling.relabelling import is_in_head
 from allennlp_finetune.modeling.ties import correct_declared_tie
 from allennlp_finetune.pretrained import TokenizerSource, text_config, unloadable
+from allennlp_finetune.registration import require
 from allennlp_finetune.traversal import modules_in
 
 logger = logging.getLogger(__name__)
@@ -23,12 +24,14 @@ logger = logging.getLogger(__name__)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def load_options(dtype: torch.dtype) -> dict[str, Any]:
+def load_options(dtype: torch.dtype, attention: Optional[str] = None) -> dict[str, Any]:
     blank = transformers.PretrainedConfig()
     options: dict[str, Any] = {"dtype" if hasattr(blank, "dtype") else "torch_dtype": dtype}
     if hasattr(blank, "_attn_implementation"):
         # The library's best kernel, not the old one that allennlp_compat keeps for old projects.
-        options["attn_implementation"] = None
+        options["attn_implementation"] = attention
+    else:
+        require(attention in (None, "eager"), "attn_implementation", attention, "'eager' here")
     return options
 
 
@@ -66,11 +69,13 @@ def random_transformer(
     dtype: torch.dtype,
     trust_remote_code: bool = False,
     model_class: str = "",
+    attention: Optional[str] = None,
 ) -> PreTrainedModel:
-    options = {**load_options(dtype), "trust_remote_code": trust_remote_code}
+    options = load_options(dtype, attention)
     if model_class and is_half_of_one(config, objective):
-        return getattr(transformers, model_class)._from_config(config, **load_options(dtype))
-    return _auto_class(config, objective).from_config(config, **options)
+        return getattr(transformers, model_class)._from_config(config, **options)
+    auto_class = _auto_class(config, objective)
+    return auto_class.from_config(config, trust_remote_code=trust_remote_code, **options)
 
 
 def is_half_of_one(config: PretrainedConfig, objective: str) -> bool:
@@ -106,7 +111,7 @@ def fit_config_to_tokenizer(
 
 
 @contextmanager
-def _without_load_report(is_wanted: bool) -> Iterator[None]:
+def without_load_report(is_wanted: bool) -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(max(verbosity, logging.ERROR * is_wanted))
     try:
@@ -123,15 +128,20 @@ def _misfit(name: str) -> ConfigurationError:
 
 
 def load_pretrained(
-    origin: Origin, config: PretrainedConfig, objective: str, dtype: torch.dtype
+    origin: Origin,
+    config: PretrainedConfig,
+    objective: str,
+    dtype: torch.dtype,
+    more_options: Optional[Mapping[str, object]] = None,
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the names of the weights that its checkpoint does not have."""
     auto_class, name = _auto_class(config, objective), origin.name
     # A head for the data's labels is expected to be new, and may have another shape.
     has_labels = HEADS[objective].pipeline is not None
     options = {**load_options(dtype), **origin.hub.keys(), "ignore_mismatched_sizes": has_labels}
+    options.update(more_options or {})
     try:
-        with _without_load_report(has_labels):
+        with without_load_report(has_labels):
             transformer, loaded = auto_class.from_pretrained(
                 name, config=config, output_loading_info=True, **options
             )

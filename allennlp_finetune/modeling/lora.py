@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import copy
 import dataclasses
 import json
 import warnings
@@ -84,6 +85,15 @@ def load_adapter(base: PreTrainedModel, name: str, revision: Optional[str]) -> t
             raise ConfigurationError(
                 f"The adapter {name!r} does not fit its base: {cause}"
             ) from error
+
+
+def with_adapter_like(base: PreTrainedModel, adapted: torch.nn.Module) -> torch.nn.Module:
+    """Gives `base` adapters in the same places, for their values to be copied into."""
+    config = copy.deepcopy(adapted.active_peft_config)
+    config.init_lora_weights = True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first adapter has given the same ones
+        return _peft().get_peft_model(base, config)
 
 
 def check_trainable(options: Options) -> None:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from allennlp_finetune.modeling import wide_loss
+
 # On a CPU, a tile of this many vocabulary entries stays in cache between the product that makes
-# it and the passes over it. A GPU does best on one wide product.
+# it and the passes over it.
 CPU_TILE_COLUMNS = 1024
 # The most logits held at once: 256 MB of them on a CPU, 512 MB on a GPU.
 CPU_CHUNK_LOGITS = 2**26
@@ -41,6 +43,13 @@ def sums_from_logits(logits: Tensor, targets: Tensor, smoothing: float) -> LossS
     return LossSums(loss, nll.detach(), (logits.argmax(-1) == targets).sum(), len(targets))
 
 
+def chunk_rows(row_count: int, vocab_size: int, on_cpu: bool, most_rows: int = 0) -> int:
+    """How many targets have logits at once. The chunks are about equal."""
+    fitting = max(1, (CPU_CHUNK_LOGITS if on_cpu else GPU_CHUNK_LOGITS) // vocab_size)
+    chunk_count = max(1, -(-row_count // min(fitting, most_rows or fitting)))
+    return max(1, -(-row_count // chunk_count))
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
     """total += left @ right, where the factors may have less precision than the total."""
     if left.dtype == total.dtype:
@@ -54,22 +63,12 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = F
 class _Projection:
     """Scores chunks of rows against tiles of the vocabulary, and gathers gradients on the way."""
 
-    def __init__(
-        self,
-        weight: Tensor,
-        bias: Optional[Tensor],
-        smoothing: float,
-        row_count: int,
-        most_rows: int = 0,
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Optional[Tensor], smoothing: float, rows: int) -> None:
         self.weight, self.bias, self.smoothing = weight, bias, smoothing
         self.vocab_size = len(weight)
-        on_cpu = weight.device.type == "cpu"
-        self.width = min(self.vocab_size, CPU_TILE_COLUMNS) if on_cpu else self.vocab_size
+        self.width = min(self.vocab_size, CPU_TILE_COLUMNS)
         self.starts = range(0, self.vocab_size, self.width)
-        fitting = max(1, (CPU_CHUNK_LOGITS if on_cpu else GPU_CHUNK_LOGITS) // self.vocab_size)
-        chunk_count = max(1, -(-row_count // min(fitting, most_rows or fitting)))
-        self.chunk_rows = max(1, -(-row_count // chunk_count))
+        self.chunk_rows = rows
         self.exact_dtype = torch.promote_types(weight.dtype, torch.float32)
         self.buffer = weight.new_empty(
             len(self.starts), self.chunk_rows, self.width, dtype=self.exact_dtype
@@ -142,8 +141,15 @@ def _sums_and_gradients(
     dtype: torch.dtype,
     wanted: tuple[bool, ...],
     most_rows: int,
-) -> tuple[Tensor, list[Optional[Tensor]]]:
-    projection = _Projection(weight.to(dtype), bias, smoothing, len(hidden), most_rows)
+) -> tuple[Tensor, list[wide_loss.Gradient]]:
+    on_cpu = weight.device.type == "cpu"
+    size = chunk_rows(len(hidden), len(weight), on_cpu, most_rows)
+    # Only the wide form keeps its sums within the range of float16.
+    if len(hidden) and (not on_cpu or dtype == torch.float16):
+        with torch.autocast("cpu" if on_cpu else "cuda", enabled=False):
+            tensors = hidden, weight.to(dtype), bias, targets
+            return wide_loss.sums_and_gradients(*tensors, smoothing, wanted, size)
+    projection = _Projection(weight.to(dtype), bias, smoothing, size)
     new = projection.buffer.new_zeros
     # The first chunk overwrites the weight's gradient, which spares a pass to clear it.
     new_for_weight = projection.buffer.new_empty if len(hidden) else new
@@ -159,7 +165,7 @@ def _sums_and_gradients(
             if any(wanted):
                 for_chunk = None if for_hidden is None else for_hidden[rows]
                 projection.add_gradients(chunk, [for_chunk, for_weight, for_bias], start == 0)
-    return sums, [for_hidden, for_weight, for_bias]
+    return sums, [None if one is None else one.mul_ for one in (for_hidden, for_weight, for_bias)]
 
 
 def _differentiable_gradients(
@@ -202,13 +208,11 @@ class _FusedLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         hidden, weight, bias, targets = ctx.saved_tensors
         if torch.is_grad_enabled():
-            gradients = _differentiable_gradients(
-                [hidden, weight, bias], targets, *ctx.settings[:3]
-            )
-            return (*(None if g is None else g * incoming for g in gradients), None, None)
+            found = _differentiable_gradients([hidden, weight, bias], targets, *ctx.settings[:3])
+            return (*(None if g is None else g * incoming for g in found), None, None)
         if gradients is None:
             _, gradients = _sums_and_gradients(hidden, weight, bias, targets, *ctx.settings)
-        return (*(None if g is None else g.mul_(incoming) for g in gradients), None, None)
+        return (*(None if times is None else times(incoming) for times in gradients), None, None)
 
 
 def _product_dtype(weight: Tensor) -> torch.dtype:

@@ -9,6 +9,7 @@ from allennlp.nn.util import distributed_device
 from allennlp.training.metrics import Metric
 
 from allennlp_finetune.modeling.loss import LossSums
+from allennlp_finetune.transfer import Readout
 
 _LARGEST_EXPONENT = math.floor(math.log(sys.float_info.max))
 
@@ -28,13 +29,22 @@ class TokenMetrics(Metric):
         self._of_this_worker = [0.0, 0.0, 0.0]
         #: From batches that were scored outside the process group, the same on every worker.
         self._of_all_workers = [0.0, 0.0, 0.0]
+        #: The sums of batches that are not yet in those, and whether each is this worker's own.
+        self._unread: list[tuple[Readout, bool]] = []
 
     def __call__(self, sums: LossSums) -> None:
-        totals = self._of_this_worker if is_distributed() else self._of_all_workers
-        for index, value in enumerate((sums.nll, sums.correct, sums.scored)):
-            totals[index] += float(value)
+        self._unread.append((Readout([sums.nll, sums.correct, sums.scored]), is_distributed()))
+        if sums.nll.device.type == "cpu":
+            self._read()
+
+    def _read(self) -> None:
+        for readout, is_own in self._unread:
+            totals = self._of_this_worker if is_own else self._of_all_workers
+            totals[:] = [total + value for total, value in zip(totals, readout.read())]
+        self._unread = []
 
     def get_metric(self, reset: bool = False) -> dict[str, float]:
+        self._read()
         own = self._of_this_worker
         if reset and is_distributed():
             summed = torch.tensor(own, dtype=torch.float64, device=distributed_device())

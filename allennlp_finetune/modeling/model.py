@@ -12,7 +12,7 @@ from torch import Tensor
 
 from allennlp_compat.patch import replaced
 from allennlp_finetune.hub import HubOptions
-from allennlp_finetune.modeling import building, loading
+from allennlp_finetune.modeling import attention_kernels, building, loading
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.head import check_smoothing
 from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
@@ -24,17 +24,18 @@ from allennlp_finetune.modeling.objectives import (
     ordinary_ids,
     unpack,
 )
-from allennlp_finetune.modeling.probes import hidden_before_output, probe, probe_tokens
+from allennlp_finetune.modeling.probes import guess, hidden_before_output, probe, probe_tokens
 from allennlp_finetune.modeling.speedups import recomputing
 from allennlp_finetune.modeling.speedups.first_order import refuse_second_derivative
 from allennlp_finetune.modeling.speedups.pruning import only_at
-from allennlp_finetune.modeling.speedups.repacking import repack_for
+from allennlp_finetune.modeling.speedups.repacking import records_in, repack_for
 from allennlp_finetune.modeling.speedups.unpadding import without_padding
 from allennlp_finetune.modeling.ties import tables_tied_to
 from allennlp_finetune.pretrained import (
     TokenizerSource,
 )
 from allennlp_finetune.registration import register, require, require_choice
+from allennlp_finetune.transfer import on_host, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,8 @@ class TransformerLanguageModel(TransformerModel):
         initializer: Optional[InitializerApplicator] = None,
         revision: Optional[str] = None,
         trust_remote_code: bool = False,
+        attn_implementation: Optional[str] = None,
+        quantization: Optional[str] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab, **kwargs)
@@ -82,15 +85,16 @@ class TransformerLanguageModel(TransformerModel):
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         keys = objective, config_overrides, from_scratch, loading.DTYPES[dtype]
-        self._build(building.Recipe(model_name, source, *keys), lora, initializer)
+        recipe = building.Recipe(model_name, source, *keys, None, attn_implementation, quantization)
+        self._build(recipe, lora, initializer)
 
         #: What the objective does; `objective` is its name.
         self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
         self.training_objective.set_up(self.transformer)
         #: Ordinary tokens, to find out on what the model does.
         self.sample = probe_tokens(self.transformer.config, ordinary_ids(self.tokenizer).tolist())
-        with self._refusing_what_fails():
-            self.traits = probe(self.transformer, self.objective, self.sample)
+        probed = self.transformer, self.objective, self.sample
+        self.traits = self._probed(lambda: probe(*probed), lambda: guess(*probed))
         if self.traits.unfusable_because and not self._awaits_stored_weights:
             logger.info(
                 f"The loss uses the full logits of {type(self.transformer).__name__}, which takes "
@@ -125,19 +129,25 @@ class TransformerLanguageModel(TransformerModel):
         The arguments are those of `TokenBatch`. By default every token is real, and a target.
         """
         self._speed_up()
-        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        targets = real if target_mask is None else target_mask
-        inputs, labels = self.prepare(
-            TokenBatch(input_ids, real.bool(), targets.bool(), position_ids)
+        # The targets are found on the host, which would otherwise wait for a GPU at every turn.
+        ids = on_host(input_ids)
+        real = torch.ones_like(ids) if attention_mask is None else on_host(attention_mask)
+        targets = real if target_mask is None else on_host(target_mask)
+        positions = None if position_ids is None else on_host(position_ids)
+        inputs, labels = self._laid_out(
+            *self.prepare(TokenBatch(ids, real.bool(), targets.bool(), positions))
         )
-        if self.speedups and not self.keeps_rows:
-            inputs, labels = self._repacked(inputs, labels)
-        if self.speedups and self.traits.unfusable_because is None:
+        inputs = to_device(inputs, self.transformer.device)
+        if self.is_fused:
             sums = self._fused_sums(inputs, labels)
         else:
             sums = self._plain_sums(inputs, labels)
         self._metrics(sums)
         return {"loss": sums.loss / max(1, sums.scored), "num_tokens": torch.tensor(sums.scored)}
+
+    @property
+    def is_fused(self) -> bool:
+        return self.speedups and self.traits.unfusable_because is None
 
     def prepare(self, rows: TokenBatch) -> tuple[dict[str, Any], Tensor]:
         """The transformer's arguments, and the label of each position."""
@@ -147,7 +157,10 @@ class TransformerLanguageModel(TransformerModel):
 
     def inputs_for(self, rows: TokenBatch) -> tuple[TokenBatch, dict[str, Any]]:
         """The rows in a layout that the transformer takes, and its arguments before any masking."""
-        if rows.position_ids is not None and not self.traits.isolates_records:
+        isolates = self.traits.isolates_records
+        if attention_kernels.takes_variable_lengths(self.transformer):
+            isolates = self.traits.isolates_by_borders
+        if rows.position_ids is not None and not isolates:
             if not self._has_reported_unpacking:
                 self._has_reported_unpacking = True
                 logger.warning(
@@ -165,20 +178,49 @@ class TransformerLanguageModel(TransformerModel):
         seed = self.mask_seed if self.training else 0
         return int(torch.randint(2**62, ())) if seed is None else seed
 
-    def _repacked(self, inputs: dict[str, Any], labels: Tensor) -> tuple[dict[str, Any], Tensor]:
-        """On a GPU an explicit mask would cost the fused attention kernel, so only on a CPU."""
-        if not (self.traits.follows_any_layout and labels.device.type == "cpu"):
+    def _laid_out(self, inputs: dict[str, Any], labels: Tensor) -> tuple[dict[str, Any], Tensor]:
+        if "position_ids" in inputs and attention_kernels.takes_variable_lengths(self.transformer):
+            records = records_in(inputs["input_ids"], labels, inputs["position_ids"])
+            records = records or [torch.stack([inputs["input_ids"][0, :1], labels[0, :1]])]
+            layout = attention_kernels.in_one_row([record[0] for record in records])
+            return {**inputs, **layout}, torch.cat([record[1] for record in records])[None]
+        if self.keeps_rows or not self.speedups:
+            return inputs, labels
+        if self.transformer.device.type != "cpu":
+            return self._without_idle_mask(inputs), labels
+        if not self.traits.follows_any_layout:
             return inputs, labels
         may_share = not (self.training and self.traits.is_stochastic)
         return repack_for(self.transformer, inputs, labels, may_share) or (inputs, labels)
+
+    def _without_idle_mask(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """No token sees the padding after it anyway. To hide it costs a GPU its best kernel."""
+        mask, kind = inputs.get("attention_mask"), self.training_objective
+        is_causal = kind.is_autoregressive and not (kind.has_encoder or self.traits.has_extra_loss)
+        if is_causal and mask is not None and (mask[:, 1:] <= mask[:, :-1]).all():
+            return {**inputs, "attention_mask": torch.ones_like(mask)}
+        return inputs
 
     def _only_where_needed(
         self, inputs: dict[str, Tensor], is_scored: Tensor
     ) -> ContextManager[None]:
         sides = self.traits.sides
-        if sides is None or not is_scored.is_cpu:  # a GPU would wait for each small operation
+        # A GPU would wait for each small operation.
+        if sides is None or self.transformer.device.type != "cpu":
             return only_at(self.transformer, self.traits.prunable_layers, is_scored)
         return without_padding(self.transformer, sides, inputs["attention_mask"].bool(), is_scored)
+
+    def _recomputes(self, labels: Tensor) -> bool:
+        """Under FSDP, a norm may have lost its weights by the time that its output is needed."""
+        is_possible = self.transformer.device.type == "cpu" and not self.is_sharded
+        return is_possible and recomputing.pays(labels, bool(self.traits.sides))
+
+    @staticmethod
+    def _at_targets(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Of (batch, length, width), the rows that have a label, and those labels."""
+        places = (labels != NO_TARGET).flatten().nonzero()[:, 0]
+        places, targets = to_device(torch.stack([places, labels.flatten()[places]]), values.device)
+        return values.reshape(labels.numel(), values.size(-1)).index_select(0, places), targets
 
     def _fused_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
         output = self.transformer.get_output_embeddings()
@@ -187,9 +229,9 @@ class TransformerLanguageModel(TransformerModel):
         # autograd adds the two in place only if the rows arrive first. It runs older nodes later,
         # so the dense part waits in an alias that is made before the lookup.
         weight = output.weight[...]
-        is_scored = labels != NO_TARGET
+        is_scored, on_cpu = labels != NO_TARGET, weight.device.type == "cpu"
         with ExitStack() as stack:
-            if tied and labels.device.type == "cpu" and torch.is_grad_enabled():
+            if tied and on_cpu and torch.is_grad_enabled():
                 for table in tied:
                     stack.enter_context(replaced(table, "sparse", True))
                 if weight.requires_grad:
@@ -197,25 +239,24 @@ class TransformerLanguageModel(TransformerModel):
             # A block that is recomputed during the backward pass would miss the hooks.
             if not (self.training and loading.is_checkpointing(self.transformer)):
                 stack.enter_context(self._only_where_needed(inputs, is_scored))
-                if torch.is_grad_enabled() and recomputing.pays(labels, bool(self.traits.sides)):
+                if torch.is_grad_enabled() and self._recomputes(labels):
                     stack.enter_context(recomputing.cheap_layers(self.transformer))
             (hidden,) = hidden_before_output(self.transformer, inputs)
         bias = output.bias
         if self.traits.logit_bias is not None:
             added = getattr(self.transformer, self.traits.logit_bias).flatten()
             bias = added if bias is None else bias + added
-        most_rows = _SEQ2SEQ_CHUNK_ROWS if self.traits.sides and labels.is_cpu else 0
-        return sums_from_hidden(
-            hidden[is_scored], weight, bias, labels[is_scored], self.label_smoothing, most_rows
-        )
+        most_rows = _SEQ2SEQ_CHUNK_ROWS if self.traits.sides and on_cpu else 0
+        hidden, targets = self._at_targets(hidden, labels)
+        return sums_from_hidden(hidden, weight, bias, targets, self.label_smoothing, most_rows)
 
     def _plain_sums(self, inputs: dict[str, Any], labels: Tensor) -> LossSums:
-        is_scored = labels != NO_TARGET
-        adds_extra = self.traits.has_extra_loss and self.training and bool(is_scored.any())
+        adds_extra = self.traits.has_extra_loss and self.training and (labels != NO_TARGET).any()
         if adds_extra:
-            inputs = {**inputs, "labels": self.training_objective.labels_for_transformers(labels)}
+            own = self.training_objective.labels_for_transformers(labels)
+            inputs = {**inputs, "labels": to_device(own, self.transformer.device)}
         result = self.transformer(**inputs)
-        logits, targets = result.logits[is_scored], labels[is_scored]
+        logits, targets = self._at_targets(result.logits, labels)
         sums = sums_from_logits(logits, targets, self.label_smoothing)
         if adds_extra:
             extra = result.loss - torch.nn.functional.cross_entropy(logits.float(), targets)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -14,10 +14,12 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from allennlp_compat.patch import replaced
+from allennlp_finetune.modeling import attention_kernels
 from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.speedups.repacking import repack, windows_of
 from allennlp_finetune.modeling.speedups.unpadding import Sides, find_sides
+from allennlp_finetune.planning.shapes import shapes_only
 from allennlp_finetune.pretrained import position_limit, text_config
 
 # Two records of an odd length, so that no window or block of tokens lines up with their border.
@@ -45,6 +47,8 @@ class Traits:
     logit_bias: Optional[str] = None
     #: Of a model with an encoder, the layers that can skip each side's padding.
     sides: Optional[Sides] = None
+    #: As `isolates_records`, for one row with the borders that a variable-length kernel takes.
+    isolates_by_borders: bool = False
 
 
 def probe_tokens(config: PretrainedConfig, ordinary: list[int]) -> list[int]:
@@ -147,10 +151,20 @@ def _isolates_records(transformer: PreTrainedModel, inputs: dict[str, Any]) -> b
     ids = inputs["input_ids"]
     half = ids.size(1) // 2
     packed = {**inputs, "position_ids": torch.arange(half, device=ids.device).repeat(1, 2)}
+    if attention_kernels.takes_variable_lengths(transformer):
+        packed.update(attention_kernels.in_one_row(list(ids[0].split(half))))
     if _influence(transformer, packed, slice(half, None))[:half].any():
         return False
     alone = transformer(**{**inputs, "input_ids": ids[:, half:]}).logits
     return agree(alone, transformer(**packed).logits[:, half:])
+
+
+def _isolates_by_borders(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
+    name, device = attention_kernels.wanted_by(transformer), transformer.device
+    is_lowered = attention_kernels.needs_half(name) and transformer.dtype == torch.float32
+    with torch.autocast(device.type, torch.bfloat16) if is_lowered else nullcontext():
+        is_in_use = attention_kernels.takes_variable_lengths(transformer)
+        return is_in_use and _isolates_records(transformer, inputs)
 
 
 def _follows_any_layout(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
@@ -173,20 +187,46 @@ def _follows_any_layout(transformer: PreTrainedModel, inputs: dict[str, Any]) ->
 
 
 def _is_stochastic(transformer: PreTrainedModel, inputs: dict[str, Any]) -> bool:
-    with torch.random.fork_rng([]):
-        before = torch.get_rng_state()
+    gpus = [transformer.device] if transformer.device.type == "cuda" else []
+
+    def state() -> Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+    with torch.random.fork_rng(gpus):
+        before = state()
         transformer.train()(**inputs)
-        return not torch.equal(before, torch.get_rng_state())
+        return not torch.equal(before, state())
+
+
+def _forward_options(transformer: PreTrainedModel, objective: str) -> dict[str, object]:
+    options: dict[str, object] = {"return_dict": True}
+    accepted = inspect.signature(transformer.forward).parameters
+    if OBJECTIVES[objective].is_autoregressive and {"use_cache", "kwargs"} & accepted.keys():
+        options["use_cache"] = False
+    return options
+
+
+def guess(transformer: PreTrainedModel, objective: str, token_ids: list[int]) -> Traits:
+    """For a model without values: as much as its shapes show, and else what is usual."""
+    kind, options = OBJECTIVES[objective], _forward_options(transformer, objective)
+    output, made = transformer.get_output_embeddings(), []
+    ids = torch.tensor([token_ids], device=transformer.device)
+    bias = _find_logit_bias(transformer, getattr(output, "out_features", 0))
+    is_plain = type(output) is torch.nn.Linear
+    if is_plain and bias is None:
+        with output.register_forward_hook(lambda *call: made.append(call[2])), shapes_only():
+            with suppress(Exception):  # its path may depend on values
+                is_plain = transformer(**kind.probe_inputs(ids), **options).logits is made[0]
+    reason = None if is_plain else "its logits are not one projection of its hidden states"
+    isolates = "position_ids" in inspect.signature(transformer.forward).parameters
+    return Traits(reason, False, isolates, False, True, [], options, bias)
 
 
 def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) -> Traits:
     """`token_ids` is an even number of ordinary tokens."""
     kind = OBJECTIVES[objective]
     is_decoder_alone = kind.is_autoregressive and not kind.has_encoder
-    options: dict[str, Any] = {"return_dict": True}
-    accepted = inspect.signature(transformer.forward).parameters
-    if kind.is_autoregressive and ("use_cache" in accepted or "kwargs" in accepted):
-        options["use_cache"] = False
+    options = _forward_options(transformer, objective)
     bare = {**kind.probe_inputs(torch.tensor([token_ids], device=transformer.device)), **options}
     inputs = {**bare, "attention_mask": torch.ones_like(bare["input_ids"])}
     was_training = transformer.training
@@ -207,7 +247,9 @@ def probe(transformer: PreTrainedModel, objective: str, token_ids: list[int]) ->
             "its own loss has an extra term, which training adds" if has_extra_loss else reason,
             has_extra_loss,
             isolates,
+            isolates_by_borders=isolates and _isolates_by_borders(transformer, bare),
             follows_any_layout=isolates
+            and not attention_kernels.takes_variable_lengths(transformer)
             and len(token_ids) > 4
             and _follows_any_layout(transformer, bare),
             prunable_layers=find_prunable(transformer, inputs),

@@ -5,6 +5,7 @@ rows of added tokens are in no pretrained model, so they stay, as `NAME#new_rows
 """
 
 import json
+import math
 import os
 import zipfile
 import zlib
@@ -16,6 +17,8 @@ from allennlp.common.checks import ConfigurationError
 from torch import Tensor
 
 OMITTED = "omitted"
+#: The one entry of a weights file whose weights lie beside it, in shards.
+SHARDED = "sharded"
 _NEW_ROWS = "#new_rows"
 
 
@@ -37,6 +40,12 @@ class Reloadable:
     ) -> "Reloadable":
         loaded = (w for name, w in transformer.named_parameters() if name not in random_names)
         return cls(frozenset(map(checksum, loaded)), new_rows)
+
+    def names_in(self, model: torch.nn.Module) -> list[str]:
+        """Of a model that is as it was loaded. A table with new rows is not among them."""
+        weights = model.named_parameters(remove_duplicate=False) if self.checksums else ()
+        rows = self.new_rows.stop if self.new_rows else math.inf
+        return [name for name, w in weights if len(w) < rows and checksum(w) in self.checksums]
 
     def omit(self, state: Mapping[str, Tensor], fixed: Collection[str]) -> Mapping[str, Tensor]:
         """`fixed` names the weights that no optimizer holds. One that has changed even so stays."""
@@ -62,6 +71,13 @@ def leaves_weights_out(path: Union[str, os.PathLike]) -> bool:
         return any(OMITTED.encode() in content for content in pickles)
 
 
+def base_has_changed(name: str, base: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"This checkpoint leaves out the frozen weights of {base}, but {name} is no longer what it "
+        "was. Put that model back as it was, or go on from the run's best.th, which is whole."
+    )
+
+
 def fill_omitted(
     state: MutableMapping[str, Tensor], prefix: str, own: Mapping[str, Tensor], base: str
 ) -> None:
@@ -74,9 +90,5 @@ def fill_omitted(
             value = value.to("cpu", copy=True)
             value[start : start + len(rows)] = rows
         if checksum(value) != listing["checksums"][name]:
-            raise ConfigurationError(
-                f"This checkpoint leaves out the frozen weights of {base}, but {name} is no "
-                "longer what it was. Put that model back as it was, or go on from the run's "
-                "best.th, which is whole."
-            )
+            raise base_has_changed(name, base)
         state[prefix + name] = value

@@ -217,7 +217,19 @@ def _is_decay_exempt(name: str, parameter: nn.Parameter, owner: nn.Module) -> bo
     return parameter.dim() <= 1 or name.endswith("bias") or is_norm
 
 
+def _size(weight: nn.Parameter) -> int:
+    """A weight in 4 bits has two in each of its elements."""
+    return getattr(weight, "quant_state", weight).shape.numel()
+
+
+def fix_anatomy(model: nn.Module, anatomy: Anatomy) -> None:
+    """For a model that is about to be sharded, and can then not be traced."""
+    vars(model)["_anatomy"] = anatomy
+
+
 def find_anatomy(model: nn.Module) -> Anatomy:
+    if isinstance(vars(model).get("_anatomy"), Anatomy):
+        return vars(model)["_anatomy"]
     bodies = _find_bodies(model)
     in_body = {name: place for body in bodies for name, place in _place_body(model, body).items()}
     # AllenNLP's bert_pooler trains a copy of the pretrained pooler, outside the transformer.
@@ -257,7 +269,7 @@ def find_anatomy(model: nn.Module) -> Anatomy:
     blocks = {name: place for name, place in places.items() if place.kind == "layer"}
     return Anatomy(
         parts=tuple(Part(name, kind, tuple(names)) for (kind, name), names in members.items()),
-        sizes={names[0]: parameter.numel() for parameter, names in names_of.items()},
+        sizes={names[0]: _size(parameter) for parameter, names in names_of.items()},
         decay_exempt=frozenset(exempt),
         aliases={alias: names[0] for names in names_of.values() for alias in names[1:]},
         blocks_below={name: place.below for name, place in blocks.items()},

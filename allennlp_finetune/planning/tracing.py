@@ -1,12 +1,14 @@
 """Runs a transformer on a few tokens, and reads off autograd which weights feed which block."""
 
 import warnings
+from contextlib import nullcontext
 from typing import Iterable, Optional, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from allennlp_finetune.copies import tensors_in, twin
+from allennlp_finetune.planning.shapes import shapes_only
 
 _TOKENS = 8
 
@@ -25,7 +27,11 @@ class Trace:
         ids = torch.arange(3, 3 + _TOKENS, device=next(iter(self._names)).device)[None]
         with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._result = model(input_ids=ids, attention_mask=torch.ones_like(ids))
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+                inputs["decoder_input_ids"] = ids
+            with shapes_only() if ids.is_meta else nullcontext():
+                self._result = model(**inputs)
 
     def _note(self, path: str, output: object) -> None:
         self.outputs.setdefault(path, list(tensors_in(output)))

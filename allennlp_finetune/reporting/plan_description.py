@@ -1,7 +1,5 @@
 """Reads the plan off a built trainer: the very optimizer and callbacks that would run."""
 
-import copy
-from collections import defaultdict
 from typing import Optional
 
 import torch
@@ -11,10 +9,11 @@ from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.objectives import TokenBatch
-from allennlp_finetune.modeling.speedups.recomputing import watching_kept
+from allennlp_finetune.modeling.placement import is_empty
 from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
+from allennlp_finetune.reporting.memory import Machine, describe_memory
 from allennlp_finetune.training.freezing.survey import CannotCache, survey
 from allennlp_finetune.training.length import counted_run_length
 from allennlp_finetune.training.optimizer import inner_optimizers
@@ -60,63 +59,10 @@ def _parts(trainer: GradientDescentTrainer, anatomy: Anatomy) -> list[JsonDict]:
     return parts
 
 
-def _state_per_weight(optimizer: torch.optim.Optimizer) -> float:
-    """How many numbers the optimizer keeps for each weight, found by a step on a stand-in."""
-    stand_in = torch.nn.Parameter(torch.ones(64, 64))
-    stand_in.grad = torch.ones_like(stand_in)
-    twin = copy.copy(optimizer)
-    twin.param_groups = [{**optimizer.param_groups[0], "params": [stand_in]}]
-    twin.state = defaultdict(dict)
-    try:
-        twin.step()
-    except (KeyError, RuntimeError):  # it makes its state up front, or wants sparse gradients
-        return 2.0
-    state = twin.state[stand_in].values()
-    return sum(value.numel() for value in state if torch.is_tensor(value)) / stand_in.numel()
-
-
-def _activation_bytes(trainer: GradientDescentTrainer, batch: TensorDict) -> int:
-    """What one forward pass keeps for the backward pass."""
-    weights = {weight.data_ptr() for weight in trainer.model.parameters()}
-    kept: dict[int, int] = {}
-
-    def note(tensor: torch.Tensor) -> None:
-        owner = tensor if tensor._base is None else tensor._base
-        if not owner.is_sparse and owner.data_ptr() not in weights:
-            kept[owner.data_ptr()] = owner.numel() * owner.element_size()
-
-    trainer.model.train()
-    with watching_kept(note):
-        trainer.batch_outputs(batch, for_training=True)
-    return sum(kept.values())
-
-
 def _size(value: object) -> int:
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
     return value.numel() if isinstance(value, torch.Tensor) else 0
-
-
-def _memory(
-    trainer: GradientDescentTrainer, parts: list[JsonDict], batch: TensorDict
-) -> dict[str, int]:
-    trained = {name for part in parts for group in part["groups"] for name in group["parameters"]}
-    sizes = {}
-    for name, weight in trainer.model.named_parameters():
-        sizes[name] = weight.numel() * weight.element_size()
-        weight.requires_grad_(name in trained)  # as in the last stage, which needs the most
-    gradients = sum(sizes[name] for name in trained)
-    memory = {
-        "weights": sum(sizes.values()),
-        "gradients": gradients,
-        "optimizer": int(
-            gradients * max(map(_state_per_weight, inner_optimizers(trainer.optimizer)))
-        ),
-        "activations": _activation_bytes(trainer, batch),
-    }
-    if trainer._moving_average is not None:
-        memory["moving_average"] = 2 * gradients
-    return {**memory, "total": sum(memory.values())}
 
 
 def _marked_rows(model: TransformerLanguageModel, batch: TensorDict) -> list[list[JsonDict]]:
@@ -187,6 +133,8 @@ def _cache(trainer: GradientDescentTrainer, worker_count: int) -> Optional[JsonD
     cache = getattr(trainer, "_frozen_cache", None)
     if cache is None or not cache.is_wanted:
         return None
+    if is_empty(trainer.model):
+        return {"unknown_because": "that takes the weights, which are too large for this machine"}
     try:
         found = survey(trainer, cache.limit / worker_count)
     except CannotCache as reason:
@@ -204,12 +152,15 @@ def _cache(trainer: GradientDescentTrainer, worker_count: int) -> Optional[JsonD
     }
 
 
-def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDict:
-    """This uses the trainer up: it runs a forward pass, and must not train afterwards."""
-    model = trainer.model
+def describe_plan(
+    trainer: GradientDescentTrainer, worker_count: int, machine: Optional[Machine] = None
+) -> JsonDict:
+    """This uses the trainer up: it changes the model, and must not train afterwards."""
+    model, machine = trainer.model, machine or Machine()
     parts = _parts(trainer, find_anatomy(model))
     batches = [batch for _, batch in zip(range(_BATCHES_SAMPLED), trainer.data_loader)]
     length = counted_run_length(trainer)
+    trained = {name for part in parts for group in part["groups"] for name in group["parameters"]}
     return {
         "format": FORMAT,
         "parts": parts,
@@ -222,5 +173,5 @@ def describe_plan(trainer: GradientDescentTrainer, worker_count: int) -> JsonDic
         },
         "cache_frozen": _cache(trainer, worker_count),
         "rows": _rows(trainer, batches[0]),
-        "memory_bytes": _memory(trainer, parts, max(batches, key=_size)),
+        **describe_memory(trainer, trained, max(batches, key=_size), worker_count, machine),
     }

@@ -61,6 +61,8 @@ def _row(stretches: list[JsonDict]) -> str:
 def _cache(cache: Optional[JsonDict]) -> list[str]:
     if cache is None:
         return []
+    if "unknown_because" in cache:
+        return [f"Frozen cache: not planned, because {cache['unknown_because']}"]
     if "unused_because" in cache:
         return [f"Frozen cache: not used, because {cache['unused_because']}"]
     stages = ", then ".join(f"{s['blocks']} for {s['steps']:,} steps" for s in cache["stages"])
@@ -69,6 +71,23 @@ def _cache(cache: Optional[JsonDict]) -> list[str]:
         f"Frozen cache: {_bytes(cache['bytes'])} of disk a worker, for {rows} (blocks: {stages})",
         f"  On those rows it saves {cache['forward_share_saved']:.0%} of the forward passes",
     ]
+
+
+def _setups(plan: JsonDict) -> str:
+    workers, rank = plan["setups"]["workers"], plan["setups"]["assumed_lora_rank"]
+    adapter = f", LoRA of rank {rank}" if rank else ""
+    names = {
+        "one_device": "one device",
+        **{name: f"{name.upper()}, {workers} workers" for name in ("ddp", "fsdp")},
+        **{name: f"one device, {name}{adapter}" for name in ("nf4", "int8")},
+    }
+    shown = ["total", "weights", "gradients", "optimizer", "activations"]
+    rows = [["a worker's memory under", *shown, "the rest"]]
+    for name, memory in plan["memory_by_setup"].items():
+        rest = sum(size for key, size in memory.items() if key not in shown)
+        rows.append([names[name], *map(_bytes, [*map(memory.get, shown), rest])])
+    alignments = ["left", *["right"] * 6]
+    return tabulate(rows, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def format_plan(plan: JsonDict) -> str:
@@ -90,6 +109,8 @@ def format_plan(plan: JsonDict) -> str:
             f"Steps: {steps['total']:,} ({details})",
             f"Memory: about {_bytes(total)} a worker, beside the libraries ({shares})",
             *_cache(plan.get("cache_frozen")),
+            "",
+            _setups(plan),
             "",
             f"Some rows of the data, with {_OPEN}targets{_CLOSE} marked:",
             *map(_row, plan["rows"]),

@@ -23,11 +23,13 @@ from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.registration import require, require_choice
 from allennlp_finetune.training.data_checks import check_loaders
+from allennlp_finetune.training.device_checks import check_devices
 from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.loop.validation import metrics_of_callbacks
 from allennlp_finetune.training.optimizer import group_plans, inner_optimizers
+from allennlp_finetune.training.parallel.fsdp import FullySharded
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.unfreeze import GradualUnfreeze
 
@@ -130,30 +132,12 @@ def _check_our_model(trainer: GradientDescentTrainer, loaders: list[DataLoader])
         check_labels(trainer.model, *loaders)
 
 
-def _warn_of_lost_updates(optimizer: torch.optim.Optimizer) -> None:
-    """Adam moves a weight by about the rate, and half precision rounds a small move off."""
-    stuck = total = 0.0
-    for group in (one for inner in inner_optimizers(optimizer) for one in inner.param_groups):
-        rate = group.get("initial_lr", group.get("lr")) or 0
-        for weight in group["params"]:
-            total += weight.numel()
-            if rate and weight.numel() and weight.dtype in (torch.bfloat16, torch.float16):
-                sample = weight.detach().flatten()[:: 1 + weight.numel() // 4096]
-                stuck += float((sample - rate == sample).float().mean()) * weight.numel()
-    if stuck > 0.1 * total:
-        logger.warning(
-            f"The weights are in half precision, where a step at this rate is too small to change "
-            f"{stuck / total:.0%} of them. Remove the model's 'dtype' and set the trainer's "
-            "precision: 'bf16', or train a 'lora' adapter, which stays in float32."
-        )
-
-
 def check_run(trainer: GradientDescentTrainer) -> None:
     unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
     if unfreezers > 1:
         raise ConfigurationError("'callbacks' has 'gradual_unfreeze' twice. Join the schedules.")
     _check_scheduler(trainer, unfreezers > 0)
-    _warn_of_lost_updates(trainer.optimizer)
+    check_devices(trainer)
     loaders = {"train": trainer.data_loader, "validation": trainer._validation_data_loader}
     for name, loader in loaders.items():
         if loader is not None and count_batches(loader) == 0:
@@ -195,10 +179,11 @@ def check_finetune_setup(trainer: "FinetuneTrainer", validate_first: bool) -> No
     for cause, holds in needs_validation.items():
         if holds and trainer._validation_data_loader is None:
             raise ConfigurationError(f"{cause}; also set 'validation_data_path'.")
-    if trainer._ddp_wrapped_model is not None and trainer._ddp_wrapped_model.is_sharded:
+    wrapped = trainer._ddp_wrapped_model
+    if wrapped is not None and wrapped.is_sharded and not isinstance(wrapped, FullySharded):
         raise ConfigurationError(
-            "The finetune trainer runs on torch's DDP. Remove 'ddp_accelerator', or use the "
-            "trainer 'gradient_descent' for sharded training."
+            "The finetune trainer shards with torch's own FSDP. Set the 'ddp_accelerator' to "
+            "{type: 'fsdp'}, or use the trainer 'gradient_descent' for this one."
         )
     if type(trainer._checkpointer) not in (Checkpointer, type(None)):
         if trainer._distributed:

@@ -6,14 +6,14 @@ from typing import Any, Dict, Optional
 
 from allennlp.common.util import JsonDict
 from allennlp.data import DataLoader
-from allennlp.nn.util import read_state_dict
+from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune import console
 from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.exporting.companions import Training, left_out
-from allennlp_finetune.exporting.exportable import find_exportable
+from allennlp_finetune.exporting.exportable import Exportable, find_exportable
 from allennlp_finetune.exporting.folder import (
     check_destination,
     check_spares_base,
@@ -22,11 +22,12 @@ from allennlp_finetune.exporting.folder import (
 )
 from allennlp_finetune.exporting.rehearsal import rehearse
 from allennlp_finetune.exporting.verifying import SavedModelError
+from allennlp_finetune.modeling.placement import is_empty
 from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.loop.gradients import first_non_finite
 from allennlp_finetune.training.loop.seeding import preserved_random_state
-from allennlp_finetune.training.parallel import workers
+from allennlp_finetune.training.parallel import parallel_of, workers
 
 logger = logging.getLogger(__name__)
 
@@ -61,20 +62,22 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
     def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
         check_destination(self.directory)
-        self._exportable = find_exportable(trainer.model, self._module, self._adapter_only)
-        check_spares_base(self._exportable, self.directory)
+        check_spares_base(self._exportable_in(trainer.model), self.directory)
         loaders = {"Training": trainer.data_loader, "Validation": trainer._validation_data_loader}
         data = {name: _describe(one) for name, one in loaders.items() if hasattr(one, "data_path")}
         self._training = Training.of(getattr(trainer.data_loader, "reader", None), data)
-        if trainer._primary:
+        whole = None if is_empty(trainer.model) else parallel_of(trainer).whole_model()
+        if whole is not None:
+            keys = self.directory.resolve(), self._adapter_only, self._training
             with workers.outside_process_group(), preserved_random_state():
-                rehearse(
-                    self._exportable, self.directory.resolve(), self._adapter_only, self._training
-                )
+                rehearse(self._exportable_in(whole), *keys)
 
-    def _export(self, metrics: Optional[JsonDict] = None) -> bool:
+    def _exportable_in(self, model: Model) -> Exportable:
+        return find_exportable(model, self._module, self._adapter_only)
+
+    def _export(self, exportable: Exportable, metrics: Optional[JsonDict] = None) -> bool:
         """With the run's metrics it is the last export, which is verified."""
-        broken = first_non_finite(self._exportable.transformer.named_parameters())
+        broken = first_non_finite(exportable.transformer.named_parameters())
         if broken is not None:
             logger.warning(f"{broken} is not finite, so {self.directory} is left as it was.")
             return False
@@ -82,43 +85,29 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         # Inside the group, transformers would write on the first node only.
         with workers.outside_process_group(), console.saving("exporting") as advance:
             advance(0)
-            export(
-                self._exportable, self.directory, self._adapter_only, metrics is not None, training
-            )
+            export(exportable, self.directory, self._adapter_only, metrics is not None, training)
         return True
 
+    def _refresh(self) -> None:
+        """Every worker calls this, since each may hold a part of the weights."""
+        if self._exported_step != self.trainer._total_batches_completed:
+            self._exported_step = self.trainer._total_batches_completed
+            whole = parallel_of(self.trainer).whole_model()
+            if whole is not None:
+                self._export(self._exportable_in(whole))
+
     def on_batch(
-        self,
-        trainer: GradientDescentTrainer,
-        *args: object,
-        is_training: bool,
-        is_primary: bool = True,
-        **kwargs: object,
+        self, trainer: GradientDescentTrainer, *args: object, is_training: bool, **kwargs: object
     ) -> None:
         is_due = self._every_steps and trainer._total_batches_completed % self._every_steps == 0
-        if is_training and is_primary and is_due:
+        if is_training and is_due:
             self._refresh()
 
-    def _refresh(self) -> None:
-        if self._exported_step != self.trainer._total_batches_completed:
-            self._export()
-            self._exported_step = self.trainer._total_batches_completed
+    def on_validation(self, trainer: GradientDescentTrainer, **kwargs: object) -> None:
+        self._refresh()
 
-    def on_validation(
-        self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
-    ) -> None:
-        if is_primary:
-            self._refresh()
-
-    def on_epoch(
-        self,
-        trainer: GradientDescentTrainer,
-        *args: object,
-        is_primary: bool = True,
-        **kwargs: object,
-    ) -> None:
-        if is_primary:
-            self._refresh()
+    def on_epoch(self, trainer: GradientDescentTrainer, *args: object, **kwargs: object) -> None:
+        self._refresh()
 
     def on_end(
         self,
@@ -128,14 +117,16 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         is_primary: bool = True,
         **kwargs: object,
     ) -> None:
-        if metrics is None or not is_primary:
+        if metrics is None:
             return  # a run that crashed keeps its last export
         # After a recovery, the weights in memory need not be the best ones.
         best = Path(self.serialization_dir, "best.th")
-        if best.exists():
-            trainer.model.load_state_dict(read_state_dict(best))
+        whole = parallel_of(trainer).whole_model(best if best.exists() else None)
+        if whole is None:
+            return
+        exportable = self._exportable_in(whole)
         try:
-            if not self._export(metrics):
+            if not self._export(exportable, metrics):
                 return
         except SavedModelError as error:
             if self._exported_step is not None:
@@ -145,7 +136,7 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
                 f"and best.th are intact in {self.serialization_dir}; once the cause is mended, "
                 "--recover writes it again."
             ) from error
-        notes = left_out(self._exportable, self._training, self._adapter_only)
+        notes = left_out(exportable, self._training, self._adapter_only)
         logger.info(
             " ".join([f"The best weights are exported to {self.directory}", "(checked).", *notes])
         )

@@ -1,5 +1,6 @@
 """The `generation_metrics` callback, which scores what a language model writes."""
 
+import functools
 import itertools
 import logging
 from typing import Any, Optional
@@ -170,12 +171,14 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         for _, alike in itertools.groupby(order, lambda q: q[1].end_ids):
             while batch := dict(itertools.islice(alike, self._batch_size)):
                 batches.append(batch)
-        own = batches[workers.rank() :: workers.worker_count()]
+        # A sharded model runs only if all workers run it, and for as many tokens.
+        own = batches if model.is_sharded else batches[workers.rank() :: workers.worker_count()]
         outputs: dict[int, str] = {}
         with workers.outside_process_group(), preserved_random_state(), torch.no_grad():
             for batch in Tqdm.tqdm(own, desc="generating", leave=False):
                 prompts, (first, *_) = [one.prompt_ids for one in batch.values()], batch.values()
-                results = generate(model, prompts, self._options, first.end_ids)
+                write = functools.partial(generate, model, prompts, self._options, first.end_ids)
+                results = model.with_weights(write)
                 outputs.update(zip(batch, (one["completion"].strip() for one in results)))
         outputs = {index: text for part in workers.gather(outputs) for index, text in part.items()}
         return [outputs[index] for index in range(len(questions))]

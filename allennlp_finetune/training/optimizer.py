@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from collections import defaultdict
 from contextlib import contextmanager
 from typing import Any, Iterator, List, Optional, Tuple
 
@@ -10,6 +11,7 @@ import torch
 from allennlp.common import Lazy, Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.training.optimizers import MultiOptimizer, Optimizer
+from torch import Tensor
 
 from allennlp_finetune.console import LOG_ONLY
 from allennlp_finetune.planning.anatomy import PlanError
@@ -33,6 +35,22 @@ def inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optim
     if isinstance(optimizer, MultiOptimizer):
         return list(optimizer.optimizers.values())
     return [optimizer]
+
+
+def step_on_stand_in(
+    optimizer: torch.optim.Optimizer, values: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """A weight with these values after one step, and its state. The optimizer is not changed."""
+    weight = torch.nn.Parameter(values)
+    weight.grad = values.sin()
+    twin = copy.copy(optimizer)
+    vars(twin).update({k: v for k, v in vars(optimizer).items() if k not in ("step", *vars(twin))})
+    group = optimizer.param_groups[0]
+    rate = group.get("initial_lr", group.get("lr"))
+    twin.param_groups = [{**group, "params": [weight], "lr": rate and 0.1}]
+    twin.state = defaultdict(dict)
+    twin.step()
+    return weight.detach(), [one for one in twin.state[weight].values() if torch.is_tensor(one)]
 
 
 def group_plans(optimizer: torch.optim.Optimizer) -> list[GroupPlan]:

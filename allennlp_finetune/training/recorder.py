@@ -4,7 +4,7 @@ import json
 import math
 import time
 from pathlib import Path
-from typing import Optional
+from typing import Callable, Optional
 
 from allennlp.common.util import JsonDict
 from allennlp.data import TensorDict
@@ -27,6 +27,7 @@ from allennlp_finetune.training.drift import Drift
 from allennlp_finetune.training.length import run_length
 from allennlp_finetune.training.loop.progress import Progress
 from allennlp_finetune.training.loop.weighting import input_tokens
+from allennlp_finetune.training.parallel import parallel_of
 from allennlp_finetune.training.unfreeze import current_stage, warmup_factors
 
 # About this many lines of each kind, however long the run.
@@ -46,6 +47,8 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         self._size = 0
         #: The format and the steps that the record's latest "run" line gives.
         self._heading: Optional[list[Optional[int]]] = None
+        #: A "parts" line whose numbers are on a GPU. They are read along with the next step's.
+        self._waiting: Optional[Callable[[], JsonDict]] = None
 
     def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
@@ -54,10 +57,21 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         self._drift = Drift(trainer.model, self._anatomy)
         self._total_steps = run_length(trainer).steps
 
-    def _write(self, kind: str, **fields: object) -> None:
-        line = {"kind": kind, "step": self.trainer._total_batches_completed, **fields}
+    def _append(self, line: JsonDict) -> None:
         with open(self._path, "ab") as file:
             self._size += file.write(json.dumps(line).encode() + b"\n")
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            self._append(waiting())
+
+    def _write(self, kind: str, **fields: object) -> None:
+        self._flush()
+        self._append({"kind": kind, "step": self.trainer._total_batches_completed, **fields})
+
+    def on_end(self, trainer: GradientDescentTrainer, *args: object, **kwargs: object) -> None:
+        self._flush()
 
     def on_start(
         self, trainer: GradientDescentTrainer, is_primary: bool = True, **kwargs: object
@@ -78,7 +92,7 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             parts = [part.name for part in self._anatomy.parts]
             self._write("run", format=RECORD_FORMAT, parts=parts, total_steps=self._total_steps)
 
-    def _write_parts(self) -> None:
+    def _write_parts(self, read_drift: Callable[[], dict[str, float]]) -> None:
         parameters = dict(self.trainer.model.named_parameters())
         factors = warmup_factors(self.trainer)
         rate_of = {
@@ -93,7 +107,11 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             for part in self._anatomy.parts
             if part.parameters
         }
-        self._write("parts", rates=rates, drift=self._drift.measure())
+        line = {"kind": "parts", "step": self.trainer._total_batches_completed, "rates": rates}
+        self._flush()
+        self._waiting = lambda: {**line, "drift": read_drift()}
+        if self.trainer.cuda_device.type == "cpu":
+            self._flush()
 
     def on_batch(
         self,
@@ -107,18 +125,22 @@ class RunRecorder(CheckedKeys, AttachedCallback):
         **kwargs: object,
     ) -> None:
         began, self._last_step_ended = self._last_step_ended, time.perf_counter()
+        step, total = trainer._total_batches_completed, self._total_steps or _ASSUMED_STEPS
+        shortest = min(_PART_INTERVAL, total // _FEWEST_PART_LINES)
+        has_parts = step in (1, total) or step % max(shortest, math.ceil(total / _PART_LINES)) == 0
+        read_drift = None
+        if is_training and has_parts and (is_primary or parallel_of(trainer).is_sharded):
+            read_drift = self._drift.start_measuring()
         if not (is_training and is_primary):
             return
-        step, total = trainer._total_batches_completed, self._total_steps or _ASSUMED_STEPS
         if step in (1, total) or step % math.ceil(total / _STEP_LINES) == 0:
             speed = batch_metrics.get("tokens_per_second")
             if speed is None:
                 tokens = sum(map(input_tokens, batch_inputs)) * trainer._world_size
                 speed = tokens / (self._last_step_ended - began)
             self._write("step", loss=batch_metrics["batch_loss"], tokens_per_second=speed)
-        shortest = min(_PART_INTERVAL, total // _FEWEST_PART_LINES)
-        if step in (1, total) or step % max(shortest, math.ceil(total / _PART_LINES)) == 0:
-            self._write_parts()
+        if read_drift is not None:
+            self._write_parts(read_drift)
         self._write_new_stage()
 
     def on_epoch(
@@ -176,6 +198,7 @@ class RunRecorder(CheckedKeys, AttachedCallback):
             self._write("stage", stage=stage)
 
     def state_dict(self) -> JsonDict:
+        self._flush()
         return {"size": self._size, "heading": self._heading}
 
     def load_state_dict(self, state_dict: JsonDict) -> None:

@@ -18,7 +18,9 @@ from allennlp.training import Checkpointer
 from filelock import FileLock, Timeout
 
 from allennlp_finetune.atomic import atomically
+from allennlp_finetune.modeling.reloadable import SHARDED
 from allennlp_finetune.training.loop.checkpointer import Point
+from allennlp_finetune.training.loop.sharded_checkpointer import whole_weights
 
 logger = logging.getLogger(__name__)
 
@@ -188,7 +190,10 @@ def load_weights(model: Model, weights_file: str, folder: Folder) -> None:
             f"directory: '{path.with_name('vocabulary')}'}}."
         )
     try:
-        model.load_state_dict(read_state_dict(path))
+        weights = read_state_dict(path)
+        if SHARDED in weights:
+            weights = whole_weights(path, weights, model.state_dict())
+        model.load_state_dict(weights)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigurationError(

@@ -31,6 +31,7 @@ from allennlp.training import Checkpointer, GradientDescentTrainer, Trainer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.console import CONSOLES, LOG_ONLY
+from allennlp_finetune.modeling.placement import is_empty
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
 from allennlp_finetune.training import narration, run_folder
 from allennlp_finetune.training.assembly import assemble
@@ -47,6 +48,7 @@ from allennlp_finetune.training.loop.divergence import NonFiniteError
 from allennlp_finetune.training.loop.progress import Progress
 from allennlp_finetune.training.loop.progress_bar import ProgressBar
 from allennlp_finetune.training.loop.seeding import derive_seed
+from allennlp_finetune.training.loop.sharded_checkpointer import ShardedCheckpointer
 from allennlp_finetune.training.loop.signals import Stops
 from allennlp_finetune.training.loop.state import TrainingState
 from allennlp_finetune.training.loop.table_rows import TableRows, tables_of
@@ -118,7 +120,7 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         **kwargs: Any,
     ) -> Trainer:
         require_choice("console", console, CONSOLES)  # the command has already acted on it
-        if initial_weights is not None:
+        if initial_weights is not None and not is_empty(kwargs["model"]):
             run_folder.load_weights(kwargs["model"], initial_weights, kwargs["serialization_dir"])
         kwargs.update(
             num_epochs=num_epochs, max_steps=max_steps, validate_every_steps=validate_every_steps
@@ -181,15 +183,19 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         )
         #: What the gradients have yet to be multiplied by, when `rescale_gradients` is called.
         self._gradient_factor = 1.0
+        #: Their norm before that, if it is known.
+        self._gradient_norm: Optional[float] = None
         # Masks must be the same on every worker, and the config's seeds decide them.
         self.progress = Progress(derive_seed(random.getrandbits(64), torch.initial_seed()))
         if kwargs.get("enable_default_callbacks", True) and not any(
             isinstance(callback, RunRecorder) for callback in self._callbacks
         ):
             self._callbacks.append(RunRecorder(self._serialization_dir))
-        if type(self._checkpointer) is Checkpointer:
-            self._checkpointer = AtomicCheckpointer(self._checkpointer)
         self._parallel = parallel_of(self)
+        if type(self._checkpointer) is Checkpointer and self._parallel.is_sharded:
+            self._checkpointer = ShardedCheckpointer(self._checkpointer, self)
+        elif type(self._checkpointer) is Checkpointer:
+            self._checkpointer = AtomicCheckpointer(self._checkpointer)
         self._progress_bar = ProgressBar(self)
         self._checkpoints = Checkpoints(self)
         self._stops = Stops(self._checkpoints.save_on_stop)
@@ -206,8 +212,11 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         if self._num_epochs != (self._run_length.epochs or self._run_length.max_steps):
             # A program may set this before it calls `train`, as it can on the stock trainer.
             self._run_length = dataclasses.replace(self._run_length, num_epochs=self._num_epochs)
-        # The workers of a distributed run share the lock of the process that started them.
-        with nullcontext() if self._distributed else run_folder.locked(self._serialization_dir):
+        with ExitStack() as stack:
+            if not self._distributed:  # workers share the lock of the process that started them
+                stack.enter_context(run_folder.locked(self._serialization_dir))
+            if self.cuda_device.type == "cuda":  # some kernels run on the current device
+                stack.enter_context(torch.cuda.device(self.cuda_device))
             return super().train()  # restores a checkpoint, and calls `on_start` and `on_end`
 
     def _try_train(self) -> Tuple[Dict[str, Any], int]:
@@ -240,11 +249,14 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         done = self._batches_in_epoch_completed
         for batches in itertools.islice(self._epoch_steps(epoch), done, None):
             if self._is_out_of_steps() or self._is_out_of_patience():
+                self._stops.stop_if_wanted()
                 self._cut_epoch_short()
                 break
             self._train_step(batches)
             self._checkpoints.save_if_due()
             self._validate_if_due()
+        else:
+            self._stops.stop_if_wanted()
         if not self.progress.epoch.steps:
             raise ConfigurationError("The training data gave no batch. Check 'train_data_path'.")
         self._checkpoints.save_until_epoch_is_closed()
@@ -373,3 +385,6 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
 
     def _save_model_state(self, path: str) -> None:
         self._checkpoints.save_weights(path)
+
+    def _finalize_best_model_state(self) -> None:
+        """best.th is always whole, so there are no shards to join."""

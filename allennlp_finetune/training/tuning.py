@@ -11,15 +11,24 @@ from allennlp_finetune.training.loop.gradients import fuse_adam
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def has_bf16(gpu: torch.device) -> bool:
+    """In its hardware. torch would also count an emulation, which is slower than fp32."""
+    with torch.cuda.device(gpu):
+        try:
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        except TypeError:  # a torch that has no emulation
+            return torch.cuda.is_bf16_supported()
+
+
 def check_precision(precision: str, model: torch.nn.Module, use_amp: bool) -> None:
     if use_amp and precision != "fp16":
         raise ConfigurationError(
             f"'use_amp' means fp16, but 'precision' is '{precision}'. Remove 'use_amp'."
         )
-    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
-    if precision == "fp16" and not on_gpu:
+    gpu = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
+    if precision == "fp16" and gpu is None:
         raise ConfigurationError("'precision' is 'fp16', which needs a GPU. On a CPU use 'bf16'.")
-    if precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
+    if precision == "bf16" and gpu is not None and not has_bf16(gpu):
         raise ConfigurationError("'precision' is 'bf16', which this GPU lacks. Use 'fp16'.")
 
 

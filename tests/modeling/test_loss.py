@@ -99,8 +99,8 @@ def test_a_tie_for_the_top_goes_to_the_first_token():
 
 
 def test_the_logits_held_do_not_grow_with_the_batch():
-    weight = torch.empty(50257, 1)
-    sizes = [loss._Projection(weight, None, 0.1, rows).buffer.numel() for rows in (4096, 40960)]
+    chunks = [loss.chunk_rows(rows, 50257, on_cpu=True) for rows in (4096, 40960)]
+    sizes = [loss._Projection(torch.empty(50257, 1), None, 0.1, n).buffer.numel() for n in chunks]
     assert max(sizes) < 1.05 * loss.CPU_CHUNK_LOGITS
 
 

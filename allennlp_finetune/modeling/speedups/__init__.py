@@ -11,6 +11,7 @@ from allennlp_finetune.modeling.speedups.attention import use_block_attention
 from allennlp_finetune.modeling.speedups.dropout import CheapDropout
 from allennlp_finetune.modeling.speedups.gelu import TanhGelu
 from allennlp_finetune.modeling.speedups.t5_layers import use_lean_layers
+from allennlp_finetune.shards import is_sharded
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "GELUTanh", "PytorchGELUTanh")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -37,5 +38,6 @@ def speed_up(transformer: Any) -> None:
     use_lean_layers(transformer)
     use_block_attention(transformer)
     if transformer.device.type == "cpu":
-        # Whoever recomputes activations is short of memory, not of time.
-        _tune_allocator(_LEAN_ALLOCATOR if is_checkpointing(transformer) else _FAST_ALLOCATOR)
+        # Whoever recomputes activations or shards weights is short of memory, not of time.
+        is_lean = is_checkpointing(transformer) or is_sharded(transformer)
+        _tune_allocator(_LEAN_ALLOCATOR if is_lean else _FAST_ALLOCATOR)

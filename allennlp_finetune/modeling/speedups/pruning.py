@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from allennlp_finetune.modeling.speedups.recomputing import rows_of
+from allennlp_finetune.transfer import to_device
 
 _MOST_POSITIONS_KEPT = 0.75
 
@@ -98,7 +99,8 @@ def only_at(
         return whole.view(*is_needed.shape, -1)
 
     with ExitStack() as stack:
-        if 0 < len(rows) <= most_kept * is_needed.numel():
+        if layers and 0 < len(rows) <= most_kept * is_needed.numel():
+            rows = to_device(rows, transformer.device)
             for name in layers:
                 layer = transformer.get_submodule(name)
                 stack.enter_context(layer.register_forward_pre_hook(gather))

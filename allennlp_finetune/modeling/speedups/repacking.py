@@ -31,7 +31,7 @@ class Repacked(NamedTuple):
     labels: Tensor
 
 
-def _records(ids: Tensor, labels: Tensor, position_ids: Optional[Tensor]) -> list[Tensor]:
+def records_in(ids: Tensor, labels: Tensor, position_ids: Optional[Tensor]) -> list[Tensor]:
     """Each record up to its last label, as a (2, length) tensor of ids and labels."""
     if position_ids is None:
         position_ids = torch.arange(ids.size(1)).expand_as(ids)
@@ -63,7 +63,7 @@ def repack(
     A batch that fits in `single_row_limit` positions becomes one row, which needs no padding.
     """
     ids = inputs["input_ids"]
-    records = _records(ids, labels, inputs.get("position_ids"))
+    records = records_in(ids, labels, inputs.get("position_ids"))
     if not records:
         return None
     shared = _shared_length(records) if may_share else 0

@@ -44,9 +44,8 @@ class _Norm(torch.autograd.Function):
 class LeanNorm(nn.Module):
     """It keeps its input alone, and not also the normed values."""
 
-    def __init__(self, norm: nn.Module) -> None:
-        super().__init__()
-        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+    weight: Tensor
+    variance_epsilon: float
 
     def forward(self, values: Tensor) -> Tensor:
         if values.device.type == "cpu" and values.dtype == self.weight.dtype == torch.float32:
@@ -84,6 +83,5 @@ def use_lean_layers(transformer: nn.Module) -> None:
         if type(parent).__name__ in _FEED_FORWARDS and type(parent.act) is nn.ReLU:
             dropout = ReluDropout(parent.dropout.p).train(parent.dropout.training)
             parent.act, parent.dropout = nn.Identity(), dropout
-        for name, child in list(parent._modules.items()):
-            if type(child).__name__ in _NORMS:
-                setattr(parent, name, LeanNorm(child))
+        if type(parent).__name__ in _NORMS:
+            parent.__class__ = LeanNorm  # the same module, since FSDP gives it its weight

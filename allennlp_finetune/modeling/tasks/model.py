@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections import Counter
-from typing import Any, Dict, Iterable, Mapping, Optional
+from typing import Any, Dict, Iterable, Mapping, Optional, Sequence
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -47,6 +47,13 @@ def real_tokens(ids: Tensor, attention_mask: Optional[Tensor]) -> Tensor:
 class TaskModel(TransformerModel):
     head: Head
     _metrics: TaskMetrics
+    # What the probes find.
+    _ignores_padding = True
+    #: Layers that are needed only where the head reads.
+    _prunable: Sequence[str] = ()
+    #: Those of them whose output can stay without the other positions.
+    _inner: Sequence[str] = ()
+    _last_attention: Optional[Projections] = None
 
     def __init__(
         self,
@@ -65,6 +72,8 @@ class TaskModel(TransformerModel):
         initializer: Optional[InitializerApplicator] = None,
         revision: Optional[str] = None,
         trust_remote_code: bool = False,
+        attn_implementation: Optional[str] = None,
+        quantization: Optional[str] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab, **kwargs)
@@ -74,7 +83,9 @@ class TaskModel(TransformerModel):
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         keys = config_overrides, from_scratch, loading.DTYPES[dtype], self._wanted_labels()
-        self._build(building.Recipe(model_name, source, self.head.name, *keys), lora, initializer)
+        kernels = attn_implementation, quantization
+        recipe = building.Recipe(model_name, source, self.head.name, *keys, *kernels)
+        self._build(recipe, lora, initializer)
         labels = Labels.of_config(self.transformer.config)
         #: In the order of the logits.
         self.labels, self.problem = labels.names, labels.problem
@@ -88,13 +99,7 @@ class TaskModel(TransformerModel):
         self._takes_types = "token_type_ids" in accepted
         self._options: JsonDict = {"use_cache": False} if "use_cache" in accepted else {}
         self._options["return_dict"] = True
-        with self._refusing_what_fails():
-            self._ignores_padding = self._probe_padding()
-            #: Layers that are needed only where the head reads.
-            self._prunable = self._probe_pruning() if self._ignores_padding and speedups else []
-        #: Those of them whose output can stay without the other positions.
-        self._inner = self._probe_inner(widest(self.transformer, self._prunable))
-        self._last_attention = self._probe_last_attention()
+        vars(self).update(self._probed(self._probe, dict))
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
@@ -154,6 +159,15 @@ class TaskModel(TransformerModel):
         ids = self.tokenizer(_SAMPLE, return_tensors="pt")["input_ids"]
         ids = ids[:, -(self.position_limit or 2**20) + _PADDING_PROBED :]
         return ids.to(self.transformer.device)
+
+    def _probe(self) -> JsonDict:
+        """The attributes that the probes set."""
+        before = set(vars(self))
+        self._ignores_padding = self._probe_padding()
+        self._prunable = self._probe_pruning() if self._ignores_padding and self.speedups else []
+        self._inner = self._probe_inner(widest(self.transformer, self._prunable))
+        self._last_attention = self._probe_last_attention()
+        return {name: value for name, value in vars(self).items() if name not in before}
 
     def _probe_padding(self) -> bool:
         """XLNet is read at the row's end, and FNet has no mask."""

@@ -20,6 +20,7 @@ from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.modeling.probes import agree
 from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy, find_transformers
+from allennlp_finetune.shards import is_sharded
 from allennlp_finetune.training.freezing.bottom import Bottom, EnoughComputed
 from allennlp_finetune.training.freezing.rows import Call, Row, call_of, in_order, rows_of
 from allennlp_finetune.training.length import RunLength, counted_run_length
@@ -281,6 +282,8 @@ def _sound_steps(model: nn.Module, found: Survey, batch: TensorDict) -> dict[int
 def survey(trainer: GradientDescentTrainer, limit: float) -> Survey:
     """`limit` is in bytes. Every worker must call this."""
     model, anatomy = trainer.model, find_anatomy(trainer.model)
+    if is_sharded(model):
+        raise CannotCache("under fsdp all workers must run the same blocks")
     bottom = _bottom_of(model, anatomy, getattr(trainer, "_speedups", False))
     length = counted_run_length(trainer)
     steps_per_pass = _steps_per_pass(trainer, length)

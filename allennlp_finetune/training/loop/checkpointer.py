@@ -82,14 +82,23 @@ class AtomicCheckpointer(Checkpointer):
         self._latest, self._last_save_time = point, time.time()
         self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed = point
 
+    def _write_files(self, state: TrainerCheckpoint, point: Point) -> None:
+        # Checkpoints are found by their weights, so those are written last.
+        save_atomically(state.trainer_state, self._training_state_path(*point))
+        if self.weights_at(point) is None:
+            save_atomically(state.model_state, self._model_state_path(*point))
+
+    def _is_whole(self, point: Point) -> bool:
+        return all(map(_is_whole, self._paths(point)))
+
+    def _read_files(self) -> TrainerCheckpoint:
+        return super().load_checkpoint()
+
     def _write(self, trainer: GradientDescentTrainer) -> Point:
         point = (trainer._epochs_completed, trainer._batches_in_epoch_completed)
         state = trainer.get_checkpoint_state()
         if state is not None:
-            # Checkpoints are found by their weights, so those are written last.
-            save_atomically(state.trainer_state, self._training_state_path(*point))
-            if self.weights_at(point) is None:
-                save_atomically(state.model_state, self._model_state_path(*point))
+            self._write_files(state, point)
         workers.wait_for_all()  # no node drops an old checkpoint before all have the new one
         if self._interim == point:
             self._interim = None
@@ -143,10 +152,10 @@ class AtomicCheckpointer(Checkpointer):
         found = workers.gather(self._find_all_checkpoints())
         candidates = sorted(set.union(*found), reverse=True)
         for point in candidates:
-            if all(workers.gather(all(map(_is_whole, self._paths(point))))):
+            if all(workers.gather(self._is_whole(point))):
                 logger.info(f"Recovering from {self._model_state_path(*point)}.")
                 self._arrive_at(point)
-                return super().load_checkpoint()
+                return self._read_files()
             logger.warning(
                 f"The checkpoint {self._model_state_path(*point)} is damaged or incomplete; "
                 "falling back to an older one."

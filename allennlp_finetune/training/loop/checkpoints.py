@@ -5,12 +5,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
-from allennlp.nn.util import read_state_dict
-
 from allennlp_finetune.atomic import atomically, remove_partial_files
 from allennlp_finetune.training.loop.checkpointer import AtomicCheckpointer, Point, save_atomically
 from allennlp_finetune.training.loop.divergence import diverged
-from allennlp_finetune.training.loop.gradients import first_non_finite
 from allennlp_finetune.training.loop.validation import averaged_weights
 from allennlp_finetune.training.parallel import workers
 
@@ -46,7 +43,7 @@ class Checkpoints:
 
     def check_weights(self) -> None:
         trainer = self._trainer
-        culprit = first_non_finite(trainer.model.named_parameters())
+        culprit = trainer._parallel.first_non_finite(trainer.model.named_parameters())
         if culprit is not None:
             raise diverged(trainer, f"The weight {culprit}", trainer._total_batches_completed)
 
@@ -112,7 +109,7 @@ class Checkpoints:
         weights, saved = trainer._parallel.state_dict(), self._saved_weights()
         if not trainer._primary:
             return
-        is_whole = not trainer._training_state.fixed_weights()
+        is_whole = not (trainer._training_state.fixed_weights() or trainer._parallel.is_sharded)
         if saved is not None and is_whole and trainer._moving_average is None:
             try:
                 with atomically(path) as partial:
@@ -127,4 +124,4 @@ class Checkpoints:
         if trainer.progress.is_best or trainer._best_model_filename is None:
             trainer._finalize_model()  # swaps in the moving average, if there is one
         else:
-            trainer._parallel.load_state_dict(read_state_dict(self._best))
+            trainer._parallel.load_weights(Path(self._best))

@@ -5,30 +5,35 @@ from typing import Iterable, Optional
 import torch
 from torch import Tensor
 
+from allennlp_finetune.shards import shard_of
 from allennlp_finetune.training.optimizer import inner_optimizers
+from allennlp_finetune.transfer import Number
 from allennlp_finetune.traversal import weights_in
 
 
 def gradient_values(model: torch.nn.Module) -> list[Tensor]:
-    """Every gradient as a dense tensor that can be scaled in place."""
+    """This worker's part of every gradient, as a dense tensor that can be scaled in place."""
     values = []
     for parameter in weights_in(model):
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
             values.append(parameter.grad._values())
         elif parameter.grad is not None:
-            values.append(parameter.grad)
+            values.append(shard_of(parameter.grad))
     return values
 
 
-def total_norm(values: list[Tensor]) -> float:
-    if not values:
-        return 0.0
-    if values[0].is_cuda:
-        return float(torch.stack([norm.double() for norm in torch._foreach_norm(values)]).norm())
+def squared_norm(values: list[Tensor]) -> Number:
+    if values and values[0].is_cuda:
+        norms = torch._foreach_norm(values)
+        return torch.stack([norm.double() for norm in norms]).square().sum()
     # BLAS is faster here than `norm`, and loses less over millions of elements.
     flat = (value.reshape(-1).float() for value in values)
-    return sum(float(torch.dot(value, value)) for value in flat) ** 0.5
+    return sum(float(torch.dot(value, value)) for value in flat)
+
+
+def total_norm(values: list[Tensor]) -> float:
+    return float(squared_norm(values)) ** 0.5
 
 
 def scale(values: list[Tensor], factor: float) -> None:
@@ -70,7 +75,7 @@ def fuse_adam(optimizer: torch.optim.Optimizer) -> bool:
 def first_non_finite(named: Iterable[tuple[str, Optional[Tensor]]]) -> Optional[str]:
     for name, tensor in named:
         if tensor is not None and tensor.is_floating_point():
-            values = tensor.coalesce()._values() if tensor.is_sparse else tensor.detach()
+            values = tensor.coalesce()._values() if tensor.is_sparse else shard_of(tensor.detach())
             if values.numel() and not all(torch.isfinite(end) for end in torch.aminmax(values)):
                 return name
     return None

@@ -19,14 +19,14 @@ def seed_everything(*place: object) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        torch.cuda.manual_seed_all(seed)  # the model's device need not be the current one
 
 
 @contextmanager
 def preserved_random_state() -> Iterator[None]:
     """For a look at the data or the model that must leave the run as it would be without it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices):
             yield

@@ -21,7 +21,7 @@ class _FetchInterrupted(BaseException):
 
 
 class Stops:
-    """Collects reasons to stop. The workers compare theirs whenever they fetch batches.
+    """Collects reasons to stop. The workers compare theirs once in each step.
 
     `save` is called before the reason is raised, when no step is half done.
     """
@@ -86,6 +86,11 @@ class Stops:
         except _FetchInterrupted:
             pass
         return []
+
+    def stop_if_wanted(self) -> None:
+        """Every worker calls this, where no further step would carry the news."""
+        if workers.total([self.is_wanted])[0]:
+            self.stop()
 
     def stop(self) -> NoReturn:
         """Every worker calls this, once any of them wants to stop."""

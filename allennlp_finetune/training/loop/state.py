@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, Optional
+from typing import TYPE_CHECKING, Optional
 
 from allennlp.common import Registrable
 from allennlp.common.checks import ConfigurationError
@@ -13,7 +13,6 @@ from allennlp.data import DataLoader
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.moving_average import MovingAverage
 from allennlp.training.trainer import TrainerCheckpoint
-from torch import Tensor
 
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.training.length import RunLength
@@ -103,7 +102,7 @@ class TrainingState:
         return {name: part for name, part in parts.items() if part is not None}
 
     def capture(self) -> Optional[TrainerCheckpoint]:
-        """Every worker calls this, and the primary of each node gets the checkpoint."""
+        """Every worker calls this, and gets the checkpoint if it has a part in writing it."""
         trainer = self._trainer
         progress = {**vars(trainer.progress), "epoch": dataclasses.asdict(trainer.progress.epoch)}
         own = {
@@ -111,8 +110,8 @@ class TrainingState:
             "metrics": save_metrics(trainer.model),
             "data": {name: identity.fingerprint for name, identity in self._data.items()},
         }
-        of_each_worker, weights = workers.gather(own), trainer._parallel.state_dict()
-        if not trainer._primary:
+        of_each_worker = workers.gather(own)
+        if not (trainer._primary or trainer._parallel.is_sharded):
             return None
         loader = _loader_settings(trainer.data_loader).items() - self._configured_loader.items()
         state = {
@@ -138,7 +137,7 @@ class TrainingState:
         }
         if "moving_average" in state:
             state["moving_average"]["parameters"] = []  # the model's state has them
-        return TrainerCheckpoint(self.without_reloadable(weights), state)
+        return TrainerCheckpoint(trainer._parallel.checkpoint_weights(self.fixed_weights()), state)
 
     def fixed_weights(self) -> list[str]:
         """The names of those that can never change, if the model can load any of them again."""
@@ -151,10 +150,6 @@ class TrainingState:
         if trainer.model.adapted is None:
             fixed -= held  # these may thaw
         return [name for name, w in trainer.model.state_dict(keep_vars=True).items() if w in fixed]
-
-    def without_reloadable(self, weights: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        fixed = self.fixed_weights()
-        return self._trainer.model.reloadable.omit(weights, fixed) if fixed else weights
 
     def restore(self, checkpoint: TrainerCheckpoint) -> None:
         trainer, (weights, state) = self._trainer, checkpoint

@@ -6,8 +6,10 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, ContextManager, NamedTuple, Optional
 
 import torch
+from allennlp.models import Model
 from torch import Tensor
 
+from allennlp_finetune.shards import gathered
 from allennlp_finetune.training.loop import gradients
 from allennlp_finetune.training.loop.batches import MicroBatch, Step
 from allennlp_finetune.training.loop.divergence import diverged
@@ -21,11 +23,13 @@ from allennlp_finetune.training.loop.weighting import (
 )
 from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.unfreeze import current_stage
+from allennlp_finetune.transfer import Number
 
 if TYPE_CHECKING:
     from allennlp_finetune.training.trainer import FinetuneTrainer
 
 Outputs = dict[str, Tensor]
+_STOCK_PENALTY = Model.get_regularization_penalty
 
 
 class Accumulated(NamedTuple):
@@ -33,6 +37,8 @@ class Accumulated(NamedTuple):
     totals: Totals
     #: The gradients times this are the mean over all of the step's targets.
     factor: float
+    #: Of the gradients before that factor, if nothing changes them until they are clipped.
+    norm: Optional[float] = None
 
 
 def forward(trainer: "FinetuneTrainer", batch: MicroBatch, for_training: bool) -> Outputs:
@@ -78,7 +84,7 @@ def _forward_and_backward(
 def accumulate(trainer: "FinetuneTrainer", step: Step) -> Accumulated:
     trainer.optimizer.zero_grad()
     last = step.batches[-1]
-    weights, outputs = StepWeights(last.position + 1), []
+    weights, outputs = StepWeights(last.position + 1, step.likely_weight), []
     for batch in step.batches:
         scope: ContextManager[None] = (
             nullcontext() if batch is last else trainer._parallel.no_sync()
@@ -86,10 +92,27 @@ def accumulate(trainer: "FinetuneTrainer", step: Step) -> Accumulated:
         with scope:
             outputs.append(_forward_and_backward(trainer, batch, weights))
     tokens = sum(input_tokens(batch.tensors) * batch.share for batch in step.batches)
-    totals, factor = weights.finish(tokens)
+    knows_norm = trainer._folds_gradient_factor and not _has_regularizer(trainer)
+    census = [] if step.upcoming is None else step.upcoming.of_this_worker()
+    own = [_squared_norm_share(trainer) if knows_norm else 0.0, *census]
+    totals, factor = weights.finish(tokens, own)
+    square, *census = weights.totals_of_others
+    if step.upcoming is not None:
+        step.upcoming.totals = census
     if not math.isfinite(totals.weighted_loss):
         raise diverged(trainer, "The loss", trainer._total_batches_completed + 1)
-    return Accumulated(outputs, totals, factor)
+    return Accumulated(outputs, totals, factor, square**0.5 if knows_norm else None)
+
+
+def _has_regularizer(trainer: "FinetuneTrainer") -> bool:
+    is_overridden = type(trainer.model).get_regularization_penalty is not _STOCK_PENALTY
+    return is_overridden or getattr(trainer.model, "_regularizer", None) is not None
+
+
+def _squared_norm_share(trainer: "FinetuneTrainer") -> Number:
+    if trainer._scaler is not None:
+        trainer._scaler.unscale_(trainer.optimizer)
+    return trainer._parallel.squared_norm_share(gradients.gradient_values(trainer.model))
 
 
 def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[float]:
@@ -102,9 +125,10 @@ def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[flo
         gradients.scale(gradients.gradient_values(trainer.model), accumulated.factor)
     if penalty is not None:
         gradients.add_penalty(trainer.model, penalty if scaler is None else scaler.scale(penalty))
-        accumulated.totals.penalty = penalty.item()
+        accumulated.totals.penalty = gathered(penalty).item()
     trainer.progress.has_penalty = penalty is not None
 
+    trainer._gradient_norm = accumulated.norm
     norm = trainer.rescale_gradients()
     trainer.clip_gradient()
     for scheduler in (trainer._learning_rate_scheduler, trainer._momentum_scheduler):
@@ -113,7 +137,11 @@ def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[flo
     if scaler is None:
         trainer._table_rows.step(trainer.optimizer)
     else:
-        scaler.step(trainer.optimizer)
+        # A finite norm spares the scaler its own wait, to see whether anything overflowed.
+        if accumulated.norm is not None and math.isfinite(accumulated.norm):
+            trainer.optimizer.step()
+        else:
+            scaler.step(trainer.optimizer)
         scaler.update()
     if trainer._moving_average is not None:
         trainer._moving_average.apply(number)
@@ -126,14 +154,14 @@ def update(trainer: "FinetuneTrainer", accumulated: Accumulated) -> Optional[flo
 def rescale(trainer: "FinetuneTrainer") -> Optional[float]:
     """Check the gradients, and apply the step's factor and `grad_norm` in one pass over them."""
     factor, trainer._gradient_factor = trainer._gradient_factor, 1.0
+    norm, trainer._gradient_norm = trainer._gradient_norm, None
     scaler, limit = trainer._scaler, trainer._grad_norm
-    if scaler is not None:
-        scaler.unscale_(trainer.optimizer)
-    values = gradients.gradient_values(trainer.model)
-    norm = trainer._parallel.gradient_norm(values) * factor
+    if norm is None:
+        norm = workers.total([_squared_norm_share(trainer)])[0] ** 0.5
+    norm *= factor
     if not math.isfinite(norm):
         named = ((name, weight.grad) for name, weight in trainer.model.named_parameters())
-        culprit = gradients.first_non_finite(named)
+        culprit = trainer._parallel.first_non_finite(named)
         # A scaler finds its scale by overflowing now and then, and skips those steps.
         if culprit and scaler is not None and scaler.get_scale() > 1:
             return None
@@ -144,10 +172,9 @@ def rescale(trainer: "FinetuneTrainer") -> Optional[float]:
     can_fuse = trainer._is_adam_fused and scaler is None and trainer._grad_clipping is None
     if can_fuse and trainer._folds_gradient_factor and factor:
         # The kernel divides by this as it reads each gradient, which saves even that pass.
-        divisor = torch.tensor(1 / factor, device=trainer.cuda_device)
-        trainer.optimizer.grad_scale = None if factor == 1 else divisor
+        trainer.optimizer.grad_scale = None if factor == 1 else torch.tensor(1 / factor)
     else:
-        gradients.scale(values, factor)
+        gradients.scale(gradients.gradient_values(trainer.model), factor)
     return None if limit is False else norm
 
 

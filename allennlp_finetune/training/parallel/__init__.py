@@ -4,12 +4,15 @@ from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune.training.parallel.base import Parallel
 from allennlp_finetune.training.parallel.ddp import DistributedData
+from allennlp_finetune.training.parallel.fsdp import FullySharded
 from allennlp_finetune.training.parallel.single import SingleProcess
 
 
 def parallel_of(trainer: GradientDescentTrainer) -> Parallel:
     wrapped = trainer._ddp_wrapped_model
-    return SingleProcess(trainer.model) if wrapped is None else DistributedData(wrapped)
+    if wrapped is None:
+        return SingleProcess(trainer.model)
+    return wrapped if isinstance(wrapped, FullySharded) else DistributedData(trainer.model, wrapped)
 
 
 def follow_trainable_set(trainer: GradientDescentTrainer) -> None:

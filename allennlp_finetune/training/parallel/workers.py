@@ -9,6 +9,7 @@ from allennlp.common.util import is_distributed
 from allennlp.nn.util import distributed_device
 
 from allennlp_compat.patch import replaced
+from allennlp_finetune.transfer import Number, Readout, to_device
 
 _Value = TypeVar("_Value")
 
@@ -21,13 +22,21 @@ def worker_count() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
-def total(values: Sequence[float]) -> list[float]:
-    """Each value summed over the workers."""
+def summed(values: Sequence[Number]) -> Readout:
+    """Each value summed over the workers. On GPUs, the host does not wait until it reads them."""
     if not is_distributed():
-        return list(values)
-    tensor = torch.tensor(values, dtype=torch.float64, device=distributed_device())
+        return Readout(values)
+    plain = [0.0 if isinstance(one, torch.Tensor) else one for one in values]
+    tensor = to_device(torch.tensor(plain, dtype=torch.float64), distributed_device())
+    for index, one in enumerate(values):
+        if isinstance(one, torch.Tensor):
+            tensor[index] = one.detach()
     dist.all_reduce(tensor)
-    return tensor.tolist()
+    return Readout(tensor.unbind())
+
+
+def total(values: Sequence[Number]) -> list[float]:
+    return summed(values).read()
 
 
 def gather(value: _Value) -> list[_Value]:

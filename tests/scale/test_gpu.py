@@ -1,4 +1,4 @@
-"""The CUDA paths, on a real device. `make test-gpu` runs these; without a GPU they are skipped."""
+"""Whole jobs on a GPU: the machine's own under `make test-gpu`, and else a simulated one."""
 
 import json
 from pathlib import Path
@@ -15,10 +15,7 @@ from tests import runs
 from tests.training.test_accumulation import SGD, split
 from tests.training.test_resume import assert_same_run, eventful, roll_back
 
-pytestmark = [
-    pytest.mark.current,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
+pytestmark = [pytest.mark.current, pytest.mark.usefixtures("gpu")]
 GPU = {"trainer.type": "finetune", "trainer.cuda_device": 0}
 KINDS = ["gpt2", "llama", "bert", "classifier"]
 
@@ -112,6 +109,7 @@ def test_the_fused_loss_in_several_chunks_against_torch(dtype, monkeypatch):
         assert (ours - theirs).norm() / theirs.norm() < 8 * torch.finfo(dtype).eps
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 def test_the_real_command_and_plan_take_the_gpu_unasked():
     config = runs.lm_config({"trainer.cuda_device": ..., "trainer.precision": "bf16"})
     runs.train_by_command(config, "run", fresh=True)
