@@ -10,7 +10,7 @@ install: .venv/.installed
 # AllenNLP's own pins no longer resolve, so it comes second and without them.
 .venv/.installed: setup.py constraints.txt allennlp_compat.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[generation,lora,parquet,report,test,lint]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[generation,lora,parquet,quantization,report,test,lint]"
 	$(BIN)/pip install --quiet --no-deps $(HOST)
 	touch $@
 
@@ -43,8 +43,12 @@ test-classic: .venv-classic/.installed
 	.venv-classic/bin/python -m pytest -q -n 2 --dist worksteal -m "not current"
 
 test-gpu: .venv/.bench
-	$(BIN)/python -m pytest -q -rs tests/test_gpu.py
-	$(BIN)/python -m benchmarks.gpu_speed
+	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
+		$(BIN)/python -m pytest -q -rs -n 4 tests/scale/test_gpu.py tests/scale/test_wide_loss.py && \
+		$(BIN)/python -m benchmarks.gpu_speed; \
+	else \
+		echo "Skipped: torch finds no GPU here. 'make test' runs these tests on a simulated one."; \
+	fi
 
 lint: install
 	$(BIN)/ruff check .

@@ -79,6 +79,7 @@ setup(
         "generation": ["rouge-score>=0.1.2", "sacrebleu>=2.0"],
         "lora": ["peft>=0.17"],
         "parquet": ["pyarrow>=12"],
+        "quantization": ["bitsandbytes>=0.49", "peft>=0.17"],
         "report": ["matplotlib>=3.6"],
         "test": ["hypothesis", "pytest", "pytest-xdist", "seqeval"],
         "lint": ["mypy", "ruff", "types-tabulate"],

@@ -28,8 +28,14 @@ def _copy(
     }
     memo.update({id(value): value for value in shared})
     for part in module.modules():
-        # A callback's hooks watch the model, and must not hear from its copy.
-        memo[id(part._forward_hooks)] = type(part._forward_hooks)()
+        # A callback's hooks watch the model, and must not hear from its copy. With its own,
+        # transformers collects outputs such as a router's logits.
+        hooks = part._forward_hooks
+        memo[id(hooks)] = type(hooks)(
+            (key, hook)
+            for key, hook in hooks.items()
+            if str(getattr(hook, "__module__", "")).startswith("transformers.")
+        )
         # A recurrent layer may keep its last state, and torch copies no result of a pass.
         for value in tensors_in(vars(part)):
             if not value.is_leaf:

@@ -36,13 +36,21 @@ def _dropout(
     )
 
 
+def _by_experts(rows: Tensor, weights: Tensor, *args: object, **keys: object) -> Tensor:
+    """The meta device would take only bfloat16."""
+    return _Keeping.apply(rows.new_empty(len(rows), weights.size(-1)), rows, weights)
+
+
+_STAND_INS: dict[str, Callable[..., Tensor]] = {
+    "scaled_dot_product_attention": _attention,
+    "dropout": _dropout,
+    "_grouped_mm": _by_experts,
+}
+
+
 @contextmanager
 def shapes_only() -> Iterator[None]:
     """A question about a value, such as whether a mask hides anything, is answered with no."""
-    stand_ins: dict[object, Callable[..., Tensor]] = {
-        torch.nn.functional.scaled_dot_product_attention: _attention,
-        torch.nn.functional.dropout: _dropout,
-    }
 
     class ShapesOnly(torch.overrides.TorchFunctionMode):
         def __torch_function__(
@@ -56,7 +64,7 @@ def shapes_only() -> Iterator[None]:
             if isinstance(first, Tensor) and first.is_meta:
                 if name in _QUESTIONS:
                     return _QUESTIONS[name]
-                function = stand_ins.get(function, function)
+                function = _STAND_INS.get(name, function)
             return function(*args, **(kwargs or {}))
 
     with ShapesOnly():

@@ -25,13 +25,18 @@ logger = logging.getLogger(__name__)
 class _Kept:
     """Counts each tensor once, with all its views, and leaves the weights out."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._weights = set(map(self._place, model.parameters()))
         self._owners: dict[int, Tensor] = {}
+
+    @staticmethod
+    def _place(tensor: Tensor) -> int:
+        return id(tensor.untyped_storage()) if tensor.is_meta else tensor.data_ptr()
 
     def __call__(self, tensor: Tensor) -> None:
         owner = tensor if tensor._base is None else tensor._base
-        if not owner.is_sparse and not isinstance(owner, torch.nn.Parameter):
-            self._owners[id(owner)] = owner
+        if not owner.is_sparse and self._place(owner) not in self._weights:
+            self._owners[self._place(owner)] = owner
 
     @property
     def bytes(self) -> int:
@@ -40,7 +45,7 @@ class _Kept:
 
 def _stock_bytes(trainer: GradientDescentTrainer, batch: TensorDict) -> int:
     """Any other model may look at values, and so has a real pass on the host."""
-    with recomputing.watching_kept(kept := _Kept()):
+    with recomputing.watching_kept(kept := _Kept(trainer.model)):
         trainer.batch_outputs(batch, for_training=True)
     return kept.bytes
 
@@ -56,7 +61,7 @@ def _traced_bytes(model: TransformerModel, inputs: dict[str, Tensor], on_cpu: bo
             part.gradient_checkpointing = False
     inputs = to_device(dict(inputs), transformer.device)
     with (
-        recomputing.watching_kept(kept := _Kept()),
+        recomputing.watching_kept(kept := _Kept(model)),
         shapes_only() if transformer.device.type == "meta" else nullcontext(),
     ):
         with recomputing.cheap_layers(transformer) if recomputes else nullcontext():
@@ -101,7 +106,7 @@ def activations_and_loss(
     try:
         kept = _traced_bytes(model, inputs, on_cpu)
     except Exception:  # any model may be here, and it may raise anything
-        logger.debug("The model does not run without values.", exc_info=True)
+        logger.warning("This model does not run without its weights, so the activations are rough.")
         kept = _by_widths(model, positions.numel())
     if is_checkpointing:  # each block's input, and all of one block while it runs again
         table = model.transformer.get_input_embeddings().weight

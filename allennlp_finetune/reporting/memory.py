@@ -20,6 +20,8 @@ from allennlp_finetune.training.parallel.accelerator import blocks_to_shard
 
 #: For the setups that the config does not say enough about.
 ASSUMED_WORKERS, ASSUMED_RANK = 8, 16
+# What the backward pass makes and frees, and the gaps that an allocator leaves.
+_SLACK = 0.1
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class _Sizes:
             * (self.root + 2 * self.block + 2 * max(self.root, self.block) * self._share_trained),
         }
         memory.update({name: size for name, size in others.items() if size})
+        memory["slack"] = _SLACK * sum(memory.values())
         rounded = {name: int(size) for name, size in memory.items()}
         return {**rounded, "total": sum(rounded.values())}
 

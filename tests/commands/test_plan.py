@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 
 from allennlp_finetune.commands.plan import plan_from_file
+from allennlp_finetune.modeling.placement import Placement, placed
 from allennlp_finetune.modeling.speedups import recomputing
+from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.reporting.plan_table import format_plan
-from tests import runs
+from tests import runs, tiny
 
 CHANGES = {
     "trainer.num_epochs": 3,
@@ -87,3 +89,44 @@ def test_targets_are_marked_and_workers_share_the_steps():
     plan = plan_from_file(saved(runs.lm_config(changes)))
     assert "the\\x1b« cat<|endoftext|>»" in format_plan(plan)
     assert (plan["steps"]["workers"], plan["steps"]["per_epoch"]) == (2, 2)
+
+
+@pytest.mark.current
+def test_a_large_model_is_planned_from_its_config_alone_in_each_setup():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    tiny.config("llama", 8, **sizes, vocab_size=128256).save_pretrained("large")
+    tiny.tokenizer("llama").save_pretrained("large")
+    names = {"model.model_name": "large", "dataset_reader.model_name": "large"}
+    shards = {"distributed": {"cuda_devices": [0, 1, 2, 3], "ddp_accelerator": {"type": "fsdp"}}}
+    others = {"trainer.callbacks": ["export_transformer"], "trainer.cache_frozen": True}
+    plan = plan_from_file(saved(runs.lm_config({**names, **shards, **others})))
+    setups, count = plan["memory_by_setup"], sum(part["weights"] for part in plan["parts"])
+    linear = count - 2 * 128256 * 4096
+    assert count > 2.7e9 and plan["memory_bytes"] == setups["fsdp"]
+    assert [setups[name]["weights"] for name in ("ddp", "fsdp")] == [4 * count, count]
+    assert setups["ddp"]["buckets"] == setups["ddp"]["gradients"] == 4 * count
+    assert setups["fsdp"]["optimizer"] == pytest.approx(2 * count, rel=1e-3)
+    saved_by_nf4 = setups["one_device"]["weights"] - setups["nf4"]["weights"]
+    assert saved_by_nf4 == pytest.approx(3.48 * linear, rel=0.01) and setups["nf4"]["loss"]
+    assert "FSDP, 4 workers" in format_plan(plan)
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("family", ["llama", "bert", "gemma2", "mixtral"])
+def test_without_weights_it_finds_the_parts_the_loss_and_the_activations_of_a_real_pass(family):
+    config = runs.lm_config({"data_loader.batch_size": 16, "model.speedups": False}, family)
+    plan, trainer = plan_from_file(saved(config)), runs.build(config).trainer
+    parts = [(part.name, len(part.parameters)) for part in find_anatomy(trainer.model).parts]
+    found = [(p["name"], sum(len(g["parameters"]) for g in p["groups"])) for p in plan["parts"]]
+    assert found == parts
+    with placed(Placement(is_empty=True)):
+        guessed = tiny.language_model(family).traits
+    assert (guessed.unfusable_because is None) == (family != "gemma2")
+    batch, kept = next(iter(trainer.data_loader)), {}
+    with recomputing.watching_kept(
+        lambda one: kept.update({(s := one.untyped_storage()).data_ptr(): s})
+    ):
+        trainer.model.transformer(batch["input_ids"], attention_mask=batch["attention_mask"])
+    weights = {weight.data_ptr() for weight in trainer.model.parameters()}
+    real = sum(one.nbytes() for place, one in kept.items() if place not in weights)
+    assert plan["memory_bytes"]["activations"] == pytest.approx(real, rel=0.2)

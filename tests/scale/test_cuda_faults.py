@@ -14,6 +14,7 @@ from allennlp_finetune.commands.plan import plan_from_file
 from allennlp_finetune.exporting.exportable import find_exportable
 from allennlp_finetune.exporting.folder import export
 from tests import runs, tiny
+from tests.seq2seq import pairs
 from tests.training.test_resume import roll_back
 
 pytestmark = pytest.mark.current
@@ -57,6 +58,8 @@ class Waits(TrainerCallback):
 )
 def test_a_step_waits_once_and_transformers_once_for_its_mask(gpus, family, changes):
     config = runs.lm_config({**GPU, "trainer.grad_norm": 0.1, **changes}, family)
+    if config["dataset_reader"]["packing"]:
+        config["train_data_path"] = runs.write_records("pairs.jsonl", pairs.records(16))
     trainer = runs.build(config).trainer
     trainer._callbacks.append(waits := Waits(gpus))
     trainer.train()

@@ -9,12 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from allennlp.commands.train import TrainModel
+from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import find_open_port
 from allennlp.models import load_archive
 
+from allennlp_finetune import FsdpAccelerator
 from tests import runs
 from tests.scale import witness  # noqa: F401
+from tests.seq2seq import pairs
 from tests.training.test_accumulation import REGULARIZER, SGD, split
 from tests.training.test_distributed import ENVIRONMENT, TWO_WORKERS
 from tests.training.test_resume import eventful
@@ -71,7 +75,7 @@ def assert_equals_one_process(config, folder):
 
 def test_two_workers_equal_one_process_and_only_the_first_loads_the_model():
     changes = {**REGULARIZER, "trainer.moving_average": {"type": "exponential"}}
-    changes["model.added_tokens"] = changes["dataset_reader.added_tokens"] = [*"αβγ" * 1, "δε"]
+    changes["model.added_tokens"] = changes["dataset_reader.added_tokens"] = ["<one>", "<two>"]
     config = uneven(runs.lm_config, changes, "gpt2")
     config["trainer"]["callbacks"].append("witness")
     train(sharded(config), "two")
@@ -133,3 +137,40 @@ def test_five_kills_end_in_the_bits_of_the_unbroken_run():
     assert runs.moved(*map(runs.copy_weights, (models[0], runs.build(alone).model)))
     with pytest.raises(ConfigurationError, match="sharded checkpoint"):
         load_archive("run", weights_file=f"run/{last}")
+
+
+def test_t5_generates_and_is_tested_as_in_one_process():
+    scores = {"type": "generation_metrics", "max_new_tokens": 3, "metrics": ["chrf"]}
+    changes = {"trainer.callbacks": [scores, "export_transformer"], "trainer.num_epochs": 1}
+    config = uneven(pairs.config, changes, "t5")
+    train(sharded(config), "two")
+    assert_equals_one_process(config, "two")
+    assert "test_chrf" in runs.metrics("two")
+
+
+@pytest.fixture
+def accelerator():
+    """In a group of this process alone."""
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield FsdpAccelerator(0, 1)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "family, changes, message",
+    [
+        ("gpt2", {"trainer.type": ...}, "needs the trainer 'finetune'"),
+        ("gpt2", {"trainer.optimizer.base": {"type": "huggingface_adafactor"}}, "whole weights"),
+        ("gpt2", {"model.lora": {}, "model.quantization": "nf4"}, "cannot shard quantised"),
+        ("opt", {"model.config_overrides": {"layerdrop": 0.1}}, "layerdrop: 0.0"),
+        ("gpt2", {"trainer.validation_metric": "-perplexty"}, "Did you mean 'perplexity'"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused_before_training(accelerator, family, changes, message):
+    config = runs.lm_config({**changes, "trainer.distributed": True}, family)
+    config["trainer"]["world_size"] = 2
+    with pytest.raises(ConfigurationError, match=message):
+        keys = {"serialization_dir": "run", "local_rank": 0, "ddp_accelerator": accelerator}
+        TrainModel.from_params(Params(config), **keys)

@@ -1,4 +1,4 @@
-"""A callback that says what its worker holds, and kills it where the environment says.
+"""Says what its worker holds and exchanges, and kills it where the environment says.
 
 KILL="step 5" does so in that step. "shards", "training_state" or "model_state" in place of "step"
 does so in the middle of writing that part of the step's checkpoint.
@@ -27,9 +27,22 @@ class Witness(TrainerCallback):
             "loads": not getattr(getattr(trainer.model, "_placement", None), "is_empty", False),
             "weights": sum(shard_of(weight).numel() for weight in trainer.model.parameters()),
         }
-        Path(self.serialization_dir, f"worker{workers.rank()}.json").write_text(json.dumps(report))
+        report["looks_for_unused"] = getattr(trainer._pytorch_model, "find_unused_parameters", None)
+        self._report, reduce = {**report, "all_reduces": [0]}, torch.distributed.all_reduce
+
+        def count(*args, **kwargs):
+            self._report["all_reduces"][-1] += 1
+            return reduce(*args, **kwargs)
+
+        if workers.worker_count() > 1:
+            torch.distributed.all_reduce = count
+
+    def on_end(self, trainer, **kwargs):
+        path = Path(self.serialization_dir, f"worker{workers.rank()}.json")
+        path.write_text(json.dumps(self._report))
 
     def on_batch(self, trainer, *args, is_training, **kwargs):
+        self._report["all_reduces"].append(0)
         place, step = os.environ.get("KILL", "step 0").split()
         if not is_training or trainer._total_batches_completed != int(step):
             return

@@ -6,6 +6,8 @@ import transformers
 from allennlp.common.checks import ConfigurationError
 from allennlp.models import load_archive
 
+from allennlp_finetune.exporting import folder
+from allennlp_finetune.exporting.exportable import find_exportable
 from tests import runs, tiny
 
 IDS = torch.tensor([[5, 6, 7, 65]])  # 65 is the word "a" to the causal tokenizer
@@ -117,3 +119,28 @@ def test_the_archive_is_not_compressed_at_the_slowest_level():
     runs.train(runs.lm_config({"trainer.num_epochs": 1}))
     header = Path("run/model.tar.gz").read_bytes()
     assert header[:2] == b"\x1f\x8b" and header[8] != 2  # gzip's mark for that level
+
+
+@pytest.mark.current
+def test_a_model_that_collects_its_routers_logits_is_exported():
+    model = tiny.language_model("mixtral")
+    assert folder.export(find_exportable(model, None, False), Path("out"), False, True) < 1e-5
+
+
+@pytest.mark.current
+def test_a_sharded_export_is_the_old_or_the_new_model_after_each_file(monkeypatch):
+    monkeypatch.setattr(folder, "SHARD_BYTES", 15_000)
+    model, publish, opened = tiny.language_model("gpt2"), folder.publish, []
+
+    def publish_and_open(*paths):
+        publish(*paths)
+        weights = transformers.AutoModelForCausalLM.from_pretrained("out").parameters()
+        opened.append({value for weight in weights for value in weight.unique().tolist()})
+
+    monkeypatch.setattr(folder, "publish", publish_and_open)
+    for value in (1.0, 2.0, 3.0):
+        for weight in model.parameters():
+            weight.data.fill_(value)
+        folder.export(find_exportable(model, None, False), Path("out"), False)
+        assert opened[-1] == {value} and len(list(Path("out").glob("*.safetensors"))) == 4
+    assert len(opened) > 10 and all(len(values) == 1 for values in opened)

@@ -99,7 +99,7 @@ class TaskModel(TransformerModel):
         self._takes_types = "token_type_ids" in accepted
         self._options: JsonDict = {"use_cache": False} if "use_cache" in accepted else {}
         self._options["return_dict"] = True
-        vars(self).update(self._probed(self._probe, dict))
+        self.__dict__.update(self._probed(self._probe, dict))
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
         self.train()  # from_pretrained leaves its part in evaluation mode
