@@ -13,7 +13,7 @@ from tests.runs import ROOT
 # What AllenNLP hands a constructor by itself.
 SUPPLIED = {
     *"self kwargs vocab model model_parameters optimizer serialization_dir dataset_reader".split(),
-    *"num_epochs num_steps_per_epoch frozen".split(),
+    *"num_epochs num_steps_per_epoch frozen local_rank world_size cuda_device".split(),
 }
 COMPONENTS = [
     (base.__name__, name, getattr(component, constructor or "__init__"))

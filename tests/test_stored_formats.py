@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never write these fixtures again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from allennlp.predictors import Predictor
 
 from allennlp_finetune.reporting.runs import load_runs
 from tests import runs
+from tests.training.test_distributed import ENVIRONMENT
 
 pytestmark = pytest.mark.current
 
@@ -111,3 +113,21 @@ def test_the_archives_and_the_details_of_a_classifier_and_a_tagger():
         assert found == expected
     (run,) = load_runs([folder / "run"])
     assert set(run.details["labels"]) == {"other", "pet", "place"}
+
+
+def test_a_sharded_checkpoint(steps_run):
+    """Two workers over the same model and data, after the first of two epochs."""
+    shutil.rmtree("run")
+    shutil.copytree(runs.ROOT / "tests/fixtures/scale_1/run", "run")
+    expected, config = runs.metrics("run"), json.loads(Path("run/config.json").read_text())
+    flags = ["--recover", "--include-package", "tests.counting"]
+    runs.train_by_command(config, "run", *flags, env={**os.environ, **ENVIRONMENT})
+    assert runs.metrics("run") == pytest.approx(expected, rel=1e-4)
+    assert steps_run() == [3, 4]
+
+
+def test_a_quantised_archive():
+    shutil.rmtree("model")
+    folder = runs.ROOT / "tests/fixtures/scale_1"
+    found = evaluate_from_archive(str(folder / "nf4.tar.gz"), "valid.txt")
+    assert found["nll"] == pytest.approx(json.loads((folder / "nll.json").read_text()), rel=1e-5)

@@ -19,8 +19,8 @@ from allennlp_finetune.modeling.objectives import NO_TARGET, OBJECTIVES
 from allennlp_finetune.modeling.speedups.pruning import find_prunable
 from allennlp_finetune.modeling.speedups.repacking import repack, windows_of
 from allennlp_finetune.modeling.speedups.unpadding import Sides, find_sides
-from allennlp_finetune.planning.shapes import shapes_only
 from allennlp_finetune.pretrained import position_limit, text_config
+from allennlp_finetune.shapes import shapes_only
 
 # Two records of an odd length, so that no window or block of tokens lines up with their border.
 _RECORD_TOKENS = 9

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_finetune.copies import tensors_in, twin
-from allennlp_finetune.planning.shapes import shapes_only
+from allennlp_finetune.shapes import shapes_only
 
 _TOKENS = 8
 

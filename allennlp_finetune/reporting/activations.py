@@ -16,7 +16,7 @@ from allennlp_finetune.modeling.placement import outermost_blocks
 from allennlp_finetune.modeling.probes import hidden_before_output
 from allennlp_finetune.modeling.quantization import layers_to_quantize
 from allennlp_finetune.modeling.speedups import recomputing
-from allennlp_finetune.planning.shapes import shapes_only
+from allennlp_finetune.shapes import shapes_only
 from allennlp_finetune.transfer import to_device
 
 logger = logging.getLogger(__name__)

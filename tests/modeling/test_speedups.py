@@ -122,7 +122,7 @@ def test_a_tied_weight_gets_one_dense_gradient(monkeypatch):
 
     def note_place(*arguments):
         sums, (for_hidden, for_weight, for_bias) = make(*arguments)
-        made.append(for_weight.data_ptr())
+        made.append(for_weight(torch.tensor(1.0)).data_ptr())
         return sums, [for_hidden, for_weight, for_bias]
 
     monkeypatch.setattr(fused_loss, "_sums_and_gradients", note_place)

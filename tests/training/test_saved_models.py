@@ -68,8 +68,8 @@ def test_a_spoiled_export_is_an_error_that_keeps_the_checkpoints(spoiled, monkey
 def test_a_spoiled_archive_is_an_error_that_recovery_mends(make, monkeypatch, caplog):
     expect = archiving.expect
 
-    def then_spoil(model, folder):
-        expect(model, folder)
+    def then_spoil(model, folder, **keys):
+        expect(model, folder, **keys)
         (path,) = folder.glob("vocabulary/.*/model*/config.json")
         config = json.loads(path.read_text())
         shutil.copy(path, "sound.json")

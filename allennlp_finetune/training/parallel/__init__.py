@@ -12,7 +12,9 @@ def parallel_of(trainer: GradientDescentTrainer) -> Parallel:
     wrapped = trainer._ddp_wrapped_model
     if wrapped is None:
         return SingleProcess(trainer.model)
-    return wrapped if isinstance(wrapped, FullySharded) else DistributedData(trainer.model, wrapped)
+    if isinstance(wrapped, FullySharded):
+        return wrapped
+    return DistributedData(trainer.model, wrapped, trainer._primary)
 
 
 def follow_trainable_set(trainer: GradientDescentTrainer) -> None:

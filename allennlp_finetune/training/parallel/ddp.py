@@ -15,9 +15,9 @@ from allennlp_finetune.transfer import Number
 
 
 class DistributedData(SingleProcess):
-    def __init__(self, model: Model, wrapped: DdpWrappedModel) -> None:
+    def __init__(self, model: Model, wrapped: DdpWrappedModel, is_primary: bool) -> None:
         super().__init__(model)
-        self._wrapped = wrapped
+        self._wrapped, self._is_primary = wrapped, is_primary
 
     def no_sync(self) -> ContextManager[None]:
         return self._wrapped.model.no_sync()
@@ -32,7 +32,7 @@ class DistributedData(SingleProcess):
         self._wrapped.load_state_dict(weights)
 
     def whole_model(self, weights_file: Optional[Path] = None) -> Optional[Model]:
-        return super().whole_model(weights_file) if self._wrapped.is_primary else None
+        return super().whole_model(weights_file) if self._is_primary else None
 
     def follow_trainable_set(self) -> None:
         """Make DDP average the weights that are trainable now.
