@@ -42,9 +42,14 @@ def main() -> None:
         whole_runs.run("train", path, "-s", again, "--recover")
         first, second = (torch.load(folder / "best.th") for folder in (run, again))
         metrics = whole_runs.metrics_in(run)
+        config["model"].update(model_name=str(run / "transformer"), quantization=None, lora=None)
+        config["trainer"].update(max_steps=1, callbacks=[], checkpointer={})
+        whole_runs.run("train", whole_runs.saved(config, path), "-s", Path(name, "merged"))
+        merged = whole_runs.metrics_in(Path(name, "merged"))["initial_validation_perplexity"]
         print(
             f"Held-out perplexity: {metrics['initial_validation_perplexity']:.4f} before, "
-            f"{metrics['best_validation_perplexity']:.4f} after, and "
+            f"{metrics['best_validation_perplexity']:.4f} after, {merged:.4f} "
+            "from the merged export, and "
             f"{json.loads(scores.read_text())['perplexity']:.4f} from the archive. The recovered "
             f"run has the same bits: {all(torch.equal(first[key], second[key]) for key in first)}."
         )

@@ -23,7 +23,6 @@ from allennlp_finetune.exporting import verifying
 from allennlp_finetune.exporting.exportable import Exportable, all_exportables
 from allennlp_finetune.exporting.verifying import SavedModelError
 from allennlp_finetune.modeling.placement import CPU, Placement, on_cpu_or_gpu, placed
-from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.reloadable import checksum
 
 logger = logging.getLogger(__name__)
@@ -155,8 +154,7 @@ class Archiver:
                 if _tokens(exportable) != tokens:
                     raise SavedModelError("its tokenizer gives other ids")
                 actual = verifying.outputs_of(exportable.transformer, ids, torch.device(device))
-                is_int8 = kind_of(exportable.transformer.config) == "int8" and device != "cpu"
-                verifying.compare_outputs(outputs, actual, device == "cpu", is_int8)
+                verifying.compare_outputs(outputs, actual, device == "cpu")
         found = _checksums(model.state_dict())
         for name in (name for name in weights if found.get(name) != weights[name]):
             raise SavedModelError(f"its weight {name} is not the trained one")

@@ -23,8 +23,6 @@ from allennlp_finetune.pretrained import position_limit
 
 _SENTENCE = "The quick brown fox jumps."
 _MOST_ADDED_TOKENS = 16
-# An int8 layer rounds its inputs too, which its weights in floats do not.
-_INT8_TOLERANCE = 0.3
 
 
 class SavedModelError(ConfigurationError, RuntimeError):
@@ -65,6 +63,7 @@ def outputs_of(transformer: PreTrainedModel, ids: list[int], near: torch.device 
 
     def run(where: Placement) -> Tensor:
         model = twin(transformer)
+        quantization.keep_inputs_exact(model)
         # Some models, such as Reformer, draw random numbers in evaluation too.
         with torch.no_grad(), torch.random.fork_rng([]), running_on(where.device, model, False):
             torch.random.default_generator.manual_seed(0)
@@ -77,15 +76,12 @@ def outputs_of(transformer: PreTrainedModel, ids: list[int], near: torch.device 
     return on_cpu_or_gpu(run, near) if transformer.device == CPU else run(Placement())
 
 
-def compare_outputs(
-    expected: Tensor, actual: Tensor, is_same_device: bool, is_int8: bool = False
-) -> float:
+def compare_outputs(expected: Tensor, actual: Tensor, is_same_device: bool) -> float:
     if expected.shape != actual.shape:
         shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
         raise SavedModelError(f"its outputs have the shape {shapes}")
     # A GPU may multiply in TF32.
     tolerance = max(1e-4 if is_same_device else 1e-2, 16 * torch.finfo(expected.dtype).eps)
-    tolerance = max(tolerance, _INT8_TOLERANCE * is_int8)
     # Some models rule tokens out with a huge negative logit.
     expected, actual = (one.float().nan_to_num().clamp(-1e4, 1e4) for one in (expected, actual))
     scale = float(expected.masked_fill(expected.abs() == 1e4, 0).abs().max())
@@ -145,8 +141,7 @@ def compare_reloaded(exportable: Exportable, saved: torch.nn.Module, folder: Pat
         is_adapter = saved is exportable.adapted
         reloaded = whole.get_base_model() if is_adapter else exportable.trained_part_of(whole)
         expected, actual = outputs_of(live, ids), outputs_of(reloaded, ids, live.device)
-        is_int8 = quantization.kind_of(live.config) == "int8"
-        difference = compare_outputs(expected, actual, live.device == CPU, is_int8)
+        difference = compare_outputs(expected, actual, live.device == CPU)
         _compare_weights(saved, whole.state_dict())
     if exportable.pipeline and Labels.of_config(reloaded.config) != Labels.of_config(live.config):
         raise SavedModelError(f"its head is for {Labels.of_config(reloaded.config)}")

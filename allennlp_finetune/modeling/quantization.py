@@ -1,5 +1,6 @@
 """Linear layers in 4 or 8 bits, through bitsandbytes."""
 
+import functools
 import re
 from types import ModuleType
 from typing import Mapping, Optional
@@ -92,6 +93,18 @@ def dequantized(layer: nn.Module) -> Tensor:
     if hasattr(weight, "quant_state"):
         return functional.dequantize_4bit(weight.data, weight.quant_state)
     return functional.int8_vectorwise_dequant(weight.data, _row_scales(layer).to(weight.device))
+
+
+def _multiply_in_floats(layer: nn.Module, inputs: Tensor) -> Tensor:
+    bias = None if layer.bias is None else layer.bias.to(inputs.dtype)
+    return nn.functional.linear(inputs, dequantized(layer).to(inputs.dtype), bias)
+
+
+def keep_inputs_exact(twin: PreTrainedModel) -> None:
+    """An int8 layer rounds its inputs too, by more than any check of an export could allow."""
+    for layer in filter(is_quantized, twin.modules()):
+        if hasattr(layer.weight, "SCB"):
+            layer.forward = functools.partial(_multiply_in_floats, layer)
 
 
 def _row_scales(layer: nn.Module) -> Tensor:

@@ -10,6 +10,7 @@ from allennlp.models import load_archive
 
 from allennlp_finetune import TransformerLanguageModel
 from allennlp_finetune.exporting.exportable import find_exportable
+from allennlp_finetune.exporting.verifying import outputs_of
 from tests import runs, tiny
 from tests.tasks import labelled
 from tests.training.test_resume import assert_same_run, roll_back
@@ -73,6 +74,9 @@ def test_training_recovery_the_archive_and_both_exports(family, kind):
     assert not hasattr(merged.config, "quantization_config")
     learned = (logits(AUTO.from_pretrained(base)) - expected).abs().max()
     assert (logits(merged) - expected).abs().max() < (0.05 if kind == "int8" else 1e-4) * learned
+    # The export's own check leaves the rounding of inputs out, and so needs no slack for it.
+    checked = (outputs_of(model, [5, 6, 7]) for model in (merged, trained))
+    torch.testing.assert_close(*checked, atol=1e-5, rtol=1e-4)
 
     roll_back("unbroken", "run", "e1_b0")
     runs.train(config, "run", recover=True)
