@@ -17,6 +17,7 @@ HOST_REQUIREMENTS = [
     "h5py>=3.6.0",
     "huggingface-hub>=0.0.16",
     "jsonnet>=0.10.0; sys_platform != 'win32'",
+    "jsonnet>=0.21.0; sys_platform == 'win32'",  # the first with a wheel for Windows
     "lmdb>=1.2.1",
     "more-itertools>=8.12.0",
     "nltk>=3.6.5",
@@ -30,9 +31,9 @@ HOST_REQUIREMENTS = [
     "spacy>=2.1.0",
     "tensorboardX>=1.2",
     "termcolor>=1.1.0",
-    "torch>=1.10.0",
+    "torch>=1.12.0",
     "tqdm>=4.62",
-    "transformers>=4.1",
+    "transformers>=4.20",
 ]
 OWN_REQUIREMENTS = [
     "charset-normalizer>=3.0",

@@ -1,7 +1,7 @@
 """Runs the unmodified AllenNLP 2.10.1 on today's libraries.
 
 A `.pth` file imports this module in every Python process of the environment, so it imports
-nothing itself and acts only when a module of AllenNLP is imported.
+nothing itself, and changes no library until AllenNLP is imported.
 """
 
 import sys
@@ -11,14 +11,19 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Optional, Sequence
 
-_HOST_PACKAGES = ("allennlp", "allennlp_models")
+# A project may import `overrides`, which came with AllenNLP, before it imports AllenNLP.
+_ALWAYS = ("allennlp", "allennlp_models", "overrides")
+_BESIDE_ALLENNLP = ("numpy", "torch", "transformers")
 
 
 class _HostFinder:
     def find_spec(
         self, name: str, path: "Optional[Sequence[str]]" = None, target: object = None
     ) -> "Optional[ModuleSpec]":
-        if name.partition(".")[0] not in _HOST_PACKAGES:
+        package = name.partition(".")[0]
+        if package not in _ALWAYS and not (
+            package in _BESIDE_ALLENNLP and "allennlp" in sys.modules
+        ):
             return None
         from allennlp_compat.importing import find_patched_spec
 

@@ -1,10 +1,12 @@
-"""`python -m allennlp_compat`: what is installed, what is patched, and what is missing."""
+"""Lists what is installed, patched and missing. With a config, lists what stops that project."""
 
+import argparse
 import importlib
 import importlib.util
 import os
 import platform
 import sys
+import traceback
 from importlib import metadata
 from typing import Optional
 
@@ -58,7 +60,7 @@ def _list_wraps() -> None:
         print(f"  {wrap.target}: {wrap.reason}")
 
 
-def main() -> int:
+def _describe_environment() -> int:
     problems = []
     print(f"Versions\n  {'python':<16} {platform.python_version()}")
     for name, command in _REQUIRED.items():
@@ -86,6 +88,24 @@ def main() -> int:
 
     print("\n" + ("\n".join(problems) or "AllenNLP is ready."))
     return 1 if problems else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m allennlp_compat", description=__doc__)
+    parser.add_argument("config", nargs="?", help="a training config, which is built and not run")
+    parser.add_argument("--include-package", action="append", default=[], metavar="PACKAGE")
+    parser.add_argument("-o", "--overrides", default="", help="as for `allennlp train`")
+    args = parser.parse_args()
+    if args.config is None and (args.include_package or args.overrides):
+        parser.error("give the config to try")
+    if args.config is None:
+        return _describe_environment()
+    try:
+        from allennlp_compat.trial import report
+    except Exception:
+        traceback.print_exc(limit=0)
+        return _describe_environment() or 1  # it says why AllenNLP does not import
+    return report(args.config, args.include_package, args.overrides)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,17 @@ import functools
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 Change = Callable[[ModuleType], None]
+#: A library's function, with arguments that a wrapper mostly passes on unread.
+Original = Callable[..., Any]
 _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Patch:
-    """A change made when one of the host's `modules` is imported, if its feature test says so."""
+    """A change made when one of AllenNLP's `modules` is imported, if its feature test says so."""
 
     name: str
     reason: str
@@ -60,6 +62,27 @@ def around(owner: Any, name: str) -> Callable[[_Wrapper], _Wrapper]:
         return wrapper
 
     return replace
+
+
+@contextmanager
+def wrapped(owner: type, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
+    """`around` for a while, on a class that itself defines the method."""
+    original = vars(owner)[name]
+    around(owner, name)(wrapper)
+    ours = vars(owner)[name]
+    try:
+        yield
+    finally:
+        if vars(owner)[name] is ours:  # else another library has wrapped it since
+            setattr(owner, name, original)
+
+
+def add_missing(owner: type, members: Mapping[str, object]) -> None:
+    for name, member in members.items():
+        if not hasattr(owner, name):
+            setattr(owner, name, member)
+            if isinstance(member, functools.cached_property):
+                member.__set_name__(owner, name)
 
 
 @contextmanager

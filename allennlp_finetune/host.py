@@ -14,7 +14,7 @@ import os
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, ContextManager, Iterator, Optional, Union
+from typing import Any, ContextManager, Iterator, Optional, Union
 
 import torch
 from allennlp.commands import evaluate, predict, train
@@ -32,7 +32,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training import util as training_util
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
-from allennlp_compat.patch import around, replaced
+from allennlp_compat.patch import Original, around, replaced
 from allennlp_finetune import console, remote_code, run_config
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.exporting import archiving
@@ -41,7 +41,15 @@ from allennlp_finetune.modeling import placement
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.reloadable import OMITTED, fill_omitted
 from allennlp_finetune.modeling.tasks.model import TaskModel
-from allennlp_finetune.training import checks, loaders, narration, run_folder, testing
+from allennlp_finetune.training import (
+    allocator,
+    checks,
+    loaders,
+    narration,
+    run_folder,
+    testing,
+    tuning,
+)
 from allennlp_finetune.training.assembly import assemble
 from allennlp_finetune.training.data_checks import check_validation_data
 from allennlp_finetune.training.label_checks import check_labels
@@ -53,8 +61,6 @@ from allennlp_finetune.training.trainer import FinetuneTrainer
 
 logger = logging.getLogger(__name__)
 
-#: A function of AllenNLP, with arguments that a wrapper mostly passes on unread.
-Original = Callable[..., Any]
 WRAPS: list["Wrap"] = []
 
 
@@ -260,6 +266,13 @@ def _train(original: Original, keys: JsonDict) -> Optional[Model]:
         with _creating_folder.scoped(create), _writing_config.scoped(_write_config):
             with passed_on_to_workers():
                 return original(**keys)
+
+
+@Wrap(GradientDescentTrainer, "train", "with our speed-ups, tunes the allocator until it returns")
+def _train_with_tuned_allocator(original: Original, trainer: GradientDescentTrainer) -> JsonDict:
+    has_speedups = isinstance(trainer, FinetuneTrainer) and trainer._speedups
+    with allocator.tuned_for(tuning.sped_up_transformers(trainer.model, has_speedups)):
+        return original(trainer)
 
 
 @Wrap(TrainModel, "run", "under fsdp, has every worker take part in the test")

@@ -10,6 +10,7 @@ from allennlp.common.util import JsonDict
 from tokenizers import AddedToken
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from allennlp_compat.building import todays_defaults
 from allennlp_finetune.hub import HubOptions, find_file, find_origin
 from allennlp_finetune.registration import require, require_choice, suggestion
 
@@ -194,7 +195,8 @@ class TokenizerSource:
         elif find_file(name, "tokenizer_config.json", hub) is None:
             name, hub, _ = find_origin(name, hub)  # an adapter may go by its base's tokenizer
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub.keys())
+            with todays_defaults():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub.keys())
             if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
                 # transformers 5 builds an empty tokenizer where the files are missing.
                 raise ValueError("it has no tokenizer files")

@@ -2,11 +2,15 @@
 
 import difflib
 import logging
+import sys
 from typing import Any, Callable, Iterable, Optional, TypeVar
 
+from allennlp.commands.subcommand import Subcommand
 from allennlp.common import Params, Registrable
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.from_params import infer_params, remove_optional
+
+from allennlp_compat import old_keys
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +26,27 @@ _KINDS = {
 def register(
     base: Any, name: str, constructor: Optional[str] = None
 ) -> Callable[[_Component], _Component]:
-    """Like `base.register`, but a name that another package took first stays that package's."""
+    """Under `allennlp_finetune.<name>`, and under `name` unless another package wants that."""
 
     def add(component: _Component) -> _Component:
-        chosen = name
-        if name in Registrable._registry[base]:
-            owner = Registrable._registry[base][name][0]
-            chosen = f"allennlp_finetune.{name}"
+        own_name, registry = f"allennlp_finetune.{name}", Registrable._registry[base]
+        is_taken = name in registry
+        if is_taken:
+            owner = registry[name][0]
             logger.warning(
                 f"The {base.__name__} type '{name}' is already registered, so "
                 f"{owner.__module__}.{owner.__name__} is the one in use. "
-                f"To use this plugin's, write type: '{chosen}'."
+                f"To use this plugin's, write type: '{own_name}'."
             )
-        base.register(chosen, constructor=constructor, exist_ok=True)(component)
+        if base is Subcommand:
+            # A command knows only one name, and `--help` lists every command.
+            twin = type(component.__name__, (component,), {"__module__": component.__module__})
+            if is_taken or own_name in sys.argv[1:2]:
+                base.register(own_name, exist_ok=True)(twin)
+        else:
+            base.register(own_name, constructor=constructor, exist_ok=True)(component)
+        if not is_taken:
+            base.register(name, constructor=constructor)(component)
         return component
 
     return add
@@ -62,6 +74,7 @@ def require_choice(key: str, value: Any, choices: Iterable[str]) -> None:
 def check_keys(params: Params, component: type, constructor: Any, supplied: Iterable[str]) -> None:
     """Refuse unknown keys and plain values of the wrong type, naming the key and the fix."""
     signature = infer_params(component, constructor)
+    old_keys.update(params.params, old_keys.old_keys_of(component), params.history, signature)
     keys = [
         name
         for name, parameter in signature.items()

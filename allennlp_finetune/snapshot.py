@@ -15,6 +15,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from allennlp_compat.building import todays_defaults
 from allennlp_finetune import remote_code
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.pretrained import TokenizerSource
@@ -141,9 +142,10 @@ class Snapshot:
 
     def tokenizer(self, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
         try:
-            return transformers.AutoTokenizer.from_pretrained(
-                str(self.folder / "tokenizer"), trust_remote_code=trust_remote_code
-            )
+            with todays_defaults():
+                return transformers.AutoTokenizer.from_pretrained(
+                    str(self.folder / "tokenizer"), trust_remote_code=trust_remote_code
+                )
         except ValueError as error:
             if remote_code.KEY in str(error):
                 raise remote_code.refusal(self.model_name) from None

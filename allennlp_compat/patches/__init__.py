@@ -1,11 +1,16 @@
-"""The patches, grouped by the library that changed. None imports a library until it is due."""
+"""The patches, grouped by what changed. None imports a library until it is due."""
 
 from allennlp_compat.patches import (  # noqa: F401
+    bert_layers,
     bundled_checkpoints,
     host,
     model_collection,
+    model_subclasses,
+    old_configs,
+    old_imports,
     optional_packages,
     stored_weights,
+    tokenizer_defaults,
     torch_changes,
     transformer_toolkit,
     transformers_models,

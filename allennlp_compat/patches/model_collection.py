@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
-from types import ModuleType
+import tempfile
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from allennlp_compat.patch import around, patch
+from allennlp_compat.patch import around, patch, replaced
 
 _SLOW_BERT = "transformers.models.bert.tokenization_bert_legacy"
 _SCORING_SCRIPTS = {
@@ -26,11 +28,41 @@ def unimported_scoring_scripts(module: ModuleType) -> None:
 
 @patch(
     "allennlp_models.structured_prediction.dataset_readers.srl",
-    reason="BertTokenizer is now the fast one, which has no wordpiece_tokenizer",
+    reason="BertTokenizer is now the fast one, and transformers no longer writes vocab.txt",
     needed=lambda: importlib.util.find_spec(_SLOW_BERT) is not None,
 )
 def slow_tokenizer_for_srl(module: ModuleType) -> None:
-    vars(module)["BertTokenizer"] = importlib.import_module(_SLOW_BERT).BertTokenizerLegacy
+    fast_class = module.BertTokenizer
+
+    def from_pretrained(name: str) -> object:
+        """The reader looks up each token in `vocab`, which a fast tokenizer builds anew."""
+        fast = fast_class.from_pretrained(name)
+        with tempfile.TemporaryDirectory() as folder:
+            (vocab_file,) = fast.backend_tokenizer.model.save(folder)
+            return importlib.import_module(_SLOW_BERT).BertTokenizerLegacy(
+                vocab_file, do_lower_case=fast.do_lower_case, **fast.special_tokens_map
+            )
+
+    vars(module)["BertTokenizer"] = SimpleNamespace(from_pretrained=from_pretrained)
+
+
+@patch(
+    "allennlp_models.structured_prediction.dataset_readers.penn_tree_bank",
+    reason="NLTK now reads a corpus only from the folders on its data path",
+)
+def treebank_outside_nltk_data(module: ModuleType) -> None:
+    reader_class = module.BracketParseCorpusReader
+
+    def read(root: str, fileids: list[str]) -> SimpleNamespace:
+        import nltk.data
+
+        # The file may be a link to another folder. NLTK's guard is opened only while it is read.
+        path = Path(root, *fileids).resolve()
+        with replaced(nltk.data, "path", [*nltk.data.path, str(path.parent)]):
+            trees = list(reader_class(str(path.parent), [path.name]).parsed_sents())
+        return SimpleNamespace(parsed_sents=lambda: trees)
+
+    vars(module)["BracketParseCorpusReader"] = read
 
 
 def _tuple_caches_are_gone() -> bool:

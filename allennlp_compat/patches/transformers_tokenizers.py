@@ -1,32 +1,19 @@
-"""Changes in the tokenizers of transformers since 4.20."""
+"""Members that tokenizers had in transformers 4.20. Adding them changes nothing that exists."""
 
+import functools
 import importlib
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Optional, Sequence
 
-from allennlp_compat.patch import around, patch
+from allennlp_compat.patch import add_missing, patch
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
-def _base_class() -> Any:
+def base_class() -> Any:
     return importlib.import_module("transformers.tokenization_utils_base").PreTrainedTokenizerBase
-
-
-@patch(
-    "allennlp.common.cached_transformers",
-    reason="tokenizers refuse `add_special_tokens` in their constructor, where it did nothing, and "
-    "decode no longer tidies the spaces before punctuation",
-    needed=lambda: hasattr(_base_class(), "apply_chat_template"),
-)
-def old_tokenizer_defaults(module: ModuleType) -> None:
-    @around(module, "get_tokenizer")
-    def get_tokenizer(original: Any, model_name: str, **kwargs: Any) -> Any:
-        kwargs.pop("add_special_tokens", None)
-        tokenizer = original(model_name, **kwargs)
-        if "clean_up_tokenization_spaces" not in kwargs:
-            for name in list(vars(tokenizer)):
-                if name.startswith("clean_up_tokenization_spaces"):  # BPE has a second switch
-                    setattr(tokenizer, name, True)
-        return tokenizer
 
 
 def _encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -76,23 +63,86 @@ def _create_token_type_ids_from_sequences(
     return [kind for _, kind in _fill_template(self, token_ids_0, token_ids_1)]
 
 
-class _Vocabulary:
-    """The `encoder` of GPT-2's and RoBERTa's slow tokenizers. An instance may set its own."""
+@contextmanager
+def _as_target_tokenizer(self: "Tokenizer") -> Iterator[None]:
+    """Only tokenizers for translation have modes."""
+    getattr(self, "_switch_to_target_mode", lambda: None)()
+    try:
+        yield
+    finally:
+        getattr(self, "_switch_to_input_mode", lambda: None)()
 
-    def __get__(self, tokenizer: Any, owner: type) -> Any:
-        return self if tokenizer is None else tokenizer.get_vocab()
+
+class _Derived:
+    """A property that an instance may replace with a value of its own."""
+
+    def __init__(self, derive: Callable[["Tokenizer"], object]) -> None:
+        self._derive = derive
+
+    def __get__(self, tokenizer: Optional["Tokenizer"], owner: type) -> object:
+        return self if tokenizer is None else self._derive(tokenizer)
+
+
+def _special_token(name: str, tokenizer: "Tokenizer") -> Optional[str]:
+    token = vars(tokenizer).get("_special_tokens_map", {}).get(name)
+    return None if token is None else str(token)
+
+
+def _members_of_bert() -> dict[str, object]:
+    def legacy() -> ModuleType:
+        return importlib.import_module("transformers.models.bert.tokenization_bert_legacy")
+
+    def pieces(self: "Tokenizer") -> dict[str, int]:
+        return self.backend_tokenizer.get_vocab(with_added_tokens=False)
+
+    def basic_tokenizer(self: "Tokenizer") -> object:
+        rules = self.backend_tokenizer.normalizer
+        return legacy().BasicTokenizer(
+            rules.lowercase, None, rules.handle_chinese_chars, rules.strip_accents
+        )
+
+    members: dict[str, Callable[["Tokenizer"], object]] = {
+        "basic_tokenizer": basic_tokenizer,
+        "wordpiece_tokenizer": lambda self: legacy().WordpieceTokenizer(
+            pieces(self), self.unk_token
+        ),
+        "ids_to_tokens": lambda self: dict(sorted((at, one) for one, at in pieces(self).items())),
+    }
+    return {name: functools.cached_property(member) for name, member in members.items()}
 
 
 @patch(
     "allennlp.common.cached_transformers",
-    reason="transformers 5 removed encode_plus and four more members of tokenizers",
-    needed=lambda: not hasattr(_base_class(), "encode_plus"),
+    reason="transformers 5 removed encode_plus, prepare_for_model and other members of tokenizers",
+    needed=lambda: not hasattr(base_class(), "encode_plus"),
 )
 def removed_tokenizer_methods(module: ModuleType) -> None:
-    _base_class().encode_plus = _encode_plus
-    _base_class().batch_encode_plus = _batch_encode_plus
-    fast = importlib.import_module("transformers").PreTrainedTokenizerFast
-    for method in (_build_inputs_with_special_tokens, _create_token_type_ids_from_sequences):
-        if not hasattr(fast, method.__name__[1:]):
-            setattr(fast, method.__name__[1:], method)
-    fast.encoder = _Vocabulary()
+    import transformers
+
+    add_missing(
+        base_class(),
+        {
+            "encode_plus": _encode_plus,
+            "batch_encode_plus": _batch_encode_plus,
+            "additional_special_tokens": _Derived(lambda self: self.extra_special_tokens),
+            "_additional_special_tokens": _Derived(lambda self: self.extra_special_tokens),
+            "additional_special_tokens_ids": _Derived(lambda self: self.extra_special_tokens_ids),
+            "all_special_tokens_extended": _Derived(lambda self: self.all_special_tokens),
+            "as_target_tokenizer": _as_target_tokenizer,
+            **{
+                f"_{name}": _Derived(functools.partial(_special_token, name))
+                for name in base_class().SPECIAL_TOKENS_ATTRIBUTES
+            },
+        },
+    )
+    add_missing(
+        transformers.PreTrainedTokenizerFast,
+        {
+            "build_inputs_with_special_tokens": _build_inputs_with_special_tokens,
+            "create_token_type_ids_from_sequences": _create_token_type_ids_from_sequences,
+            "prepare_for_model": transformers.PreTrainedTokenizer.prepare_for_model,
+            "truncate_sequences": transformers.PreTrainedTokenizer.truncate_sequences,
+            "encoder": _Derived(lambda self: self.get_vocab()),
+        },
+    )
+    add_missing(transformers.BertTokenizer, _members_of_bert())

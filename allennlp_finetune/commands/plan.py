@@ -48,6 +48,8 @@ def _build(params: Params, folder: str, worker_count: int, is_empty: bool) -> Tr
 
 def _fits_here(model: torch.nn.Module) -> bool:
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    if not hasattr(os, "sysconf"):  # Windows
+        return size < 2**31
     return size < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
 
 

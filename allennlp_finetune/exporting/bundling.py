@@ -9,6 +9,7 @@ import transformers
 from allennlp.common import cached_transformers
 from allennlp.modules.token_embedders import PretrainedTransformerEmbedder
 
+from allennlp_compat.building import todays_defaults
 from allennlp_compat.patches import bundled_checkpoints as bundle
 from allennlp_finetune.atomic import atomically
 
@@ -42,9 +43,9 @@ def bundle_checkpoints(model: torch.nn.Module, serialization_dir: Path) -> None:
         for index, name in enumerate(tokenizers):
             try:
                 # As it was loaded, since the archive's config changes it again in the same way.
-                fresh = transformers.AutoTokenizer.from_pretrained(
-                    name, **bundle.TOKENIZER_KEYS.get(name, {})
-                )
+                with todays_defaults():
+                    keys = bundle.TOKENIZER_KEYS.get(name, {})
+                    fresh = transformers.AutoTokenizer.from_pretrained(name, **keys)
             except OSError:  # it came out of an earlier archive
                 fresh = loaded[name]
             try:

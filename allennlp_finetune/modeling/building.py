@@ -13,6 +13,7 @@ import transformers
 from allennlp.common.checks import ConfigurationError
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from allennlp_compat.building import todays_defaults
 from allennlp_finetune.copies import keep_weights_unscaled
 from allennlp_finetune.hub import (
     ADAPTER_CONFIG,
@@ -106,7 +107,7 @@ def from_snapshot(
         transformer = _random(*keys)
     else:
         quantization.bitsandbytes("This quantised model")
-        with loading.without_load_report(True):
+        with loading.without_load_report(True), todays_defaults():
             transformer = type(_empty(*keys)).from_pretrained(
                 None,
                 config=config,

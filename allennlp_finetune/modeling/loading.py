@@ -10,6 +10,7 @@ import transformers
 from allennlp.common.checks import ConfigurationError
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from allennlp_compat.building import todays_defaults
 from allennlp_finetune.hub import HubOptions, Origin
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.objectives import OBJECTIVES
@@ -28,7 +29,6 @@ def load_options(dtype: torch.dtype, attention: Optional[str] = None) -> dict[st
     blank = transformers.PretrainedConfig()
     options: dict[str, Any] = {"dtype" if hasattr(blank, "dtype") else "torch_dtype": dtype}
     if hasattr(blank, "_attn_implementation"):
-        # The library's best kernel, not the old one that allennlp_compat keeps for old projects.
         options["attn_implementation"] = attention
     else:
         require(attention in (None, "eager"), "attn_implementation", attention, "'eager' here")
@@ -72,10 +72,11 @@ def random_transformer(
     attention: Optional[str] = None,
 ) -> PreTrainedModel:
     options = load_options(dtype, attention)
-    if model_class and is_half_of_one(config, objective):
-        return getattr(transformers, model_class)._from_config(config, **options)
-    auto_class = _auto_class(config, objective)
-    return auto_class.from_config(config, trust_remote_code=trust_remote_code, **options)
+    with todays_defaults():
+        if model_class and is_half_of_one(config, objective):
+            return getattr(transformers, model_class)._from_config(config, **options)
+        auto_class = _auto_class(config, objective)
+        return auto_class.from_config(config, trust_remote_code=trust_remote_code, **options)
 
 
 def is_half_of_one(config: PretrainedConfig, objective: str) -> bool:
@@ -141,7 +142,7 @@ def load_pretrained(
     options = {**load_options(dtype), **origin.hub.keys(), "ignore_mismatched_sizes": has_labels}
     options.update(more_options or {})
     try:
-        with without_load_report(has_labels):
+        with without_load_report(has_labels), todays_defaults():
             transformer, loaded = auto_class.from_pretrained(
                 name, config=config, output_loading_info=True, **options
             )

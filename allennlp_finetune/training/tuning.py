@@ -2,6 +2,7 @@
 
 import torch
 from allennlp.common.checks import ConfigurationError
+from transformers import PreTrainedModel
 
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.speedups import speed_up
@@ -38,6 +39,13 @@ def _our_models(model: torch.nn.Module) -> list[TransformerModel]:
 
 def allows_speedups(model: torch.nn.Module) -> bool:
     return all(ours.speedups for ours in _our_models(model))
+
+
+def sped_up_transformers(model: torch.nn.Module, has_speedups: bool) -> list[PreTrainedModel]:
+    """Under a trainer without speed-ups, those of our models, which bring their own."""
+    if has_speedups:
+        return list(find_transformers(model).values())
+    return [ours.transformer for ours in _our_models(model) if ours.speedups]
 
 
 def tune(model: torch.nn.Module, optimizer: torch.optim.Optimizer, speedups: bool) -> bool:

@@ -39,18 +39,26 @@ def test_it_imports_whole_and_a_crf_tagger_trains():
     assert runs.metrics("run")["validation_loss"] < first["validation_loss"]
 
 
-def test_srl_reads_word_pieces_and_bart_decodes_with_its_cache():
+def test_srl_and_trees_are_read_and_bart_decodes_with_its_cache():
     Path("bert").mkdir()
     runs.write_lines("bert/vocab.txt", "[PAD] [UNK] [CLS] [SEP] [MASK] cat ##s ran".split())
+    runs.write_lines("trees.txt", ["(S (NP (NN cats)) (VP (VBD ran)))"])
     program = f"""
-import torch
+import nltk, torch, transformers
 from allennlp.data import Token, Vocabulary
 from allennlp_models.generation import Bart
+from allennlp_models.structured_prediction import PennTreeBankConstituencySpanDatasetReader
 from allennlp_models.structured_prediction import SrlReader
 
-reader = SrlReader(token_indexers=dict(), bert_model_name="bert")
-instance = reader.text_to_instance([Token("cats"), Token("ran")], [0, 1])
-assert [token.text_id for token in instance["tokens"]] == [2, 5, 6, 7, 3]
+transformers.BertTokenizer.from_pretrained("bert").save_pretrained("export")
+for name in ("bert", "export"):
+    reader = SrlReader(token_indexers=dict(), bert_model_name=name)
+    instance = reader.text_to_instance([Token("cats"), Token("ran")], [0, 1])
+    assert [token.text_id for token in instance["tokens"]] == [2, 5, 6, 7, 3]
+
+allowed = list(nltk.data.path)
+(tree,) = PennTreeBankConstituencySpanDatasetReader().read("trees.txt")
+assert [token.text for token in tree["tokens"]] == ["cats", "ran"] and nltk.data.path == allowed
 
 model = Bart({tiny.folder("bart")!r}, Vocabulary()).eval()
 source, steps = torch.tensor([[5, 6, 7]]), torch.tensor([[2, 9, 8]])

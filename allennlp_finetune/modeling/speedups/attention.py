@@ -4,10 +4,11 @@ torch's fused kernel takes no dropout there, and computes all that an explicit m
 """
 
 import functools
+import inspect
 from typing import Any, NamedTuple, Optional
 
 import torch
-import transformers
+import transformers.modeling_utils
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -28,6 +29,9 @@ _MOST_PAIRS_COMPUTED = 0.6
 _EXTRAS = ("position_bias", "softcap", "head_mask")
 #: An attention module's attribute. It is given each `Call`, and may return the result.
 HOOK = "attention_hook"
+#: Ours among transformers' attention functions.
+NAME = "allennlp_finetune_sdpa"
+_FUNCTIONS: Any = getattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
 
 
 def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
@@ -222,15 +226,58 @@ def skips_hidden_keys(transformer: Any) -> bool:
     return getattr(transformer, "_supports_attention_backend", False) and is_plain_sdpa(transformer)
 
 
-def route_sdpa() -> None:
-    """Have "sdpa" attention come here. It goes on to torch unless its module is marked."""
-    functions = getattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
-    if functions is not None and getattr(functions["sdpa"], "func", None) is not _attention:
-        functions["sdpa"] = functools.partial(_attention, functions["sdpa"])
+def _registered_attention(*args: Any, **options: Any) -> Any:
+    return _attention(_FUNCTIONS["sdpa"], *args, **options)
+
+
+if _FUNCTIONS is not None and hasattr(_FUNCTIONS, "register"):
+    _FUNCTIONS.register(NAME, _registered_attention)
+
+
+class _RoutedConfig:
+    """The model's config as one attention module sees it: with our name in the place of "sdpa".
+
+    The model itself keeps that name, by which it makes its masks and is saved.
+    """
+
+    def __init__(self, config: transformers.PretrainedConfig) -> None:
+        vars(self)["whole"] = config
+
+    @property
+    def _attn_implementation(self) -> Optional[str]:
+        name = self.whole._attn_implementation
+        return NAME if name == "sdpa" else name
+
+    def __getattr__(self, name: str) -> object:
+        if name == "whole" or name.startswith("__"):  # a copy is asked before it has its state
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.whole, name, value)
+
+
+@functools.cache
+def _looks_its_kernel_up(kind: type) -> bool:
+    """Some modules instead compare its name with "sdpa", and would not know ours."""
+    methods = (inspect.unwrap(one) for _, one in inspect.getmembers(kind, inspect.isfunction))
+    codes = [one.__code__ for one in methods if hasattr(one, "__code__")]
+    values = (one if isinstance(one, tuple) else (one,) for code in codes for one in code.co_consts)
+    is_looked_up = any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+    return is_looked_up and not any("sdpa" in one for one in values)
+
+
+def route_sdpa(module: torch.nn.Module) -> None:
+    """Have this module's "sdpa" attention come here. It goes on to torch unless it is marked."""
+    config = getattr(module, "config", None)
+    is_registered = _FUNCTIONS is not None and NAME in _FUNCTIONS
+    if is_registered and isinstance(config, transformers.PretrainedConfig):
+        if _looks_its_kernel_up(type(module)):
+            module.config = _RoutedConfig(config)
 
 
 def use_block_attention(transformer: Any) -> None:
-    route_sdpa()
     for module in transformer.modules():
         if "Attention" in type(module).__name__:
+            route_sdpa(module)
             module.attends_in_blocks = True

@@ -54,10 +54,10 @@ def find_projections(
         if is_square and is_plain and query[0] in read_at_first and not call.is_causal:
             found.append(Projections(path, key[0], value[0]))
 
-    attention.route_sdpa()
     with ExitStack() as stack, torch.no_grad():
         for path in {name.rpartition(".")[0] for name in read_at_first}:
             module = transformer.get_submodule(path)
+            attention.route_sdpa(module)
             stack.enter_context(_attribute(module, attention.HOOK, functools.partial(watch, path)))
             for name, layer in module.named_children():
                 if type(layer) is nn.Linear and layer.in_features == layer.out_features:

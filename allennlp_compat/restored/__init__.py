@@ -1,0 +1,1 @@
+"""What the libraries have removed, written again. Each is imported when its old name is used."""

@@ -1,0 +1,68 @@
+"""`python -m allennlp_compat CONFIG`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from allennlp_compat import trial
+from tests import runs
+from tests.compat.test_patches import python
+
+
+def saved(changes):
+    Path("config.json").write_text(json.dumps(runs.classifier_config(changes)))
+    return "config.json"
+
+
+def test_it_lists_every_obstacle_with_its_fix():
+    Path("project").mkdir()
+    Path("project/__init__.py").touch()
+    Path("project/a.py").write_text("\nimport not_installed")
+    Path("project/b.py").write_text("from allennlp.training.trainer import EpochCallback")
+    config = saved(
+        {
+            "dataset_reader.lazy": False,
+            "model.dropuot": 0.1,
+            "trainer.checkpointer": {"model_save_interval": 5},
+            "trainer.end_callbacks": ["x"],
+        }
+    )
+    result = python("-m", "allennlp_compat", config, "--include-package", "project")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    for text in (
+        "a.py:2\n   Fix: pip install the package that has not_installed",
+        "EpochCallback no longer exists. Subclass",
+        "'dataset_reader.lazy' (set to False)",
+        "dropuot",
+        "'trainer.end_callbacks'",
+        "Note: 'trainer.checkpointer.model_save_interval'",
+        "Obstacles: 5.",
+    ):
+        assert text in result.stdout
+
+
+def test_a_config_that_works_leaves_nothing_behind(capsys):
+    config = saved({"random_seed": 1, "trainer.cuda_device": 0})
+    before = set(Path().iterdir())
+    assert trial.report(config, [], "") == 0
+    assert "Nothing stands in the way" in capsys.readouterr().out
+    assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    "text, fix",
+    [
+        ("{a: std.extVar('UNSET_NAME')}", "Set the environment variable UNSET_NAME"),
+        (
+            "{dataset_reader: {type: 'mine'}, model: {}, trainer: {}, "
+            "train_data_path: 'a', data_loader: {}}",
+            "--include-package",
+        ),
+        ("[]", "must be an object"),
+    ],
+)
+def test_a_config_that_does_not_start(text, fix, capsys):
+    Path("config.jsonnet").write_text(text)
+    assert trial.report("config.jsonnet", [], "") == 1
+    assert fix in capsys.readouterr().out
