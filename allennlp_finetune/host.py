@@ -21,6 +21,7 @@ from allennlp.commands import evaluate, predict, train
 from allennlp.commands.train import TrainModel
 from allennlp.common import Params, Tqdm
 from allennlp.common import logging as common_logging
+from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from allennlp.data import DataLoader, DatasetReader, Vocabulary
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo
@@ -201,8 +202,10 @@ def _initialize(
     parameter_name: str,
     **keys: object,
 ) -> None:
+    name = initializer.parameter_name_overrides.get(parameter_name, parameter_name)
+    if f"{name.removesuffix('weight')}SCB" in initializer.weights:  # its values are bare integers
+        raise ConfigurationError(f"The stored {name} is quantised. Copy it from a merged export.")
     if OMITTED in initializer.weights:
-        name = initializer.parameter_name_overrides.get(parameter_name, parameter_name)
         fill_omitted(initializer.weights, "", {name: tensor}, "its pretrained model")
     original(initializer, tensor, parameter_name, **keys)
 

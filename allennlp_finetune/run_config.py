@@ -70,13 +70,17 @@ def is_fsdp(distributed_keys: JsonDict) -> bool:
     return _builds(distributed_keys.get("ddp_accelerator"), DdpAccelerator, FsdpAccelerator)
 
 
+def check_fsdp_trainer(trainer_keys: JsonDict) -> None:
+    if not is_finetune(trainer_keys):
+        raise ConfigurationError(
+            "The 'ddp_accelerator' fsdp needs the trainer 'finetune'. Set the trainer's 'type'."
+        )
+
+
 def placement_of(trainer_keys: JsonDict, accelerator: Optional[DdpAccelerator]) -> Placement:
     """Where the trainer will put the model. One that is not sure to use a GPU gets the CPU."""
     if isinstance(accelerator, FsdpAccelerator):
-        if not is_finetune(trainer_keys):
-            raise ConfigurationError(
-                "The 'ddp_accelerator' fsdp needs the trainer 'finetune'. Set the trainer's 'type'."
-            )
+        check_fsdp_trainer(trainer_keys)
         return accelerator.placement
     takes_gpu, device = descends_gradients(trainer_keys), trainer_keys.get("cuda_device")
     if device is None and takes_gpu:

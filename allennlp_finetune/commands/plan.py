@@ -14,11 +14,14 @@ from allennlp.commands.train import TrainModel
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict, prepare_environment
+from allennlp.nn.parallel import DdpAccelerator
 from allennlp.training import GradientDescentTrainer
 
 from allennlp_finetune import run_config
 from allennlp_finetune.commands.quiet import quietly
 from allennlp_finetune.host import readers_of_first_worker
+from allennlp_finetune.modeling import quantization
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.placement import CAN_BE_EMPTY, Placement, is_empty, placed
 from allennlp_finetune.registration import register
 from allennlp_finetune.reporting.memory import Machine
@@ -35,6 +38,11 @@ def _take_machine(trainer: JsonDict, distributed: JsonDict) -> Machine:
         on_cpu = False
         trainer.update(dict.fromkeys(trainer.keys() & {"precision"}))
         trainer.pop("use_amp", None)
+    accelerator = distributed.get("ddp_accelerator")
+    if name := accelerator.get("type") if isinstance(accelerator, dict) else accelerator:
+        DdpAccelerator.resolve_class_name(name)  # an unknown one would be planned as DDP
+    if run_config.is_fsdp(distributed):
+        run_config.check_fsdp_trainer(trainer)
     if run_config.descends_gradients(trainer):
         trainer["cuda_device"] = -1
     return Machine(on_cpu, precision != "fp32", run_config.is_fsdp(distributed))
@@ -68,6 +76,8 @@ def plan_from_file(config: str, overrides: Union[str, dict[str, Any]] = "") -> d
     machine = _take_machine(trainer, distributed)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as another:
         run = _build(params, folder, worker_count, is_empty=CAN_BE_EMPTY)
+        if machine.is_sharded and isinstance(run.model, TransformerModel):
+            quantization.refuse_sharding(run.model.quantization)
         is_surveyed = trainer.get("cache_frozen") and not machine.is_sharded
         if is_surveyed and is_empty(run.model) and _fits_here(run.model):
             run = _build(params, another, worker_count, is_empty=False)

@@ -1,6 +1,7 @@
 """What our models share: a Hugging Face model, loaded from a checkpoint or out of an archive."""
 
 import dataclasses
+import logging
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -30,6 +31,8 @@ from allennlp_finetune.modeling.ties import untie_where_stored_apart
 from allennlp_finetune.pretrained import position_limit
 from allennlp_finetune.registration import CheckedKeys
 from allennlp_finetune.snapshot import Folder, Snapshot
+
+logger = logging.getLogger(__name__)
 
 _Found = TypeVar("_Found")
 _OUT_OF_MEMORY = (getattr(torch.cuda, "OutOfMemoryError", MemoryError),)
@@ -118,9 +121,15 @@ class TransformerModel(CheckedKeys, Model):
         self.target_limit = position_limit(self.transformer.config, "decoder")
         self._is_sped_up = False
         if initializer is not None and not self._placement.is_empty:
-            initializer(self)
+            with quantization.left_as_they_are(self.transformer):
+                initializer(self)
         # Kept out of the module tree, so that parameter names are the same with and without it.
         self.__dict__["adapted"] = self._adapt(lora, is_stored)
+        if self.quantization and self.adapted is None and not is_stored:
+            logger.warning(
+                f"{recipe.model_name} is in {self.quantization}, so its linear layers will not "
+                "train. To adapt them, add 'lora'."
+            )
         #: The names of the weights that peft trains.
         self.adapter_names = [
             name for name, w in self.named_parameters() if self.adapted and w.requires_grad

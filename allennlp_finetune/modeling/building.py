@@ -103,7 +103,14 @@ def from_snapshot(
     provenance, trust = snapshot.provenance(), recipe.source.hub.trust_remote_code
     config, recipe = snapshot.config(trust), _with_usual_attention(recipe)
     keys = recipe, config, snapshot.objective, provenance.model_class
-    if quantization.kind_of(config) is None:
+    stored = quantization.kind_of(config)
+    if recipe.quantization not in (None, stored):
+        raise ConfigurationError(
+            f"'quantization' is {recipe.quantization!r}, but the archive is in "
+            f"{stored or 'floats'}, and opens as it is. To quantise its model, give its "
+            "export as 'model_name'."
+        )
+    if stored is None:
         transformer = _random(*keys)
     else:
         quantization.bitsandbytes("This quantised model")
@@ -196,10 +203,7 @@ def _load_options(
     kind = _quantization_kind(recipe, config)
     if kind is not None:
         if placement.is_shared:
-            raise ConfigurationError(
-                f"The model is in {kind}, and the 'ddp_accelerator' fsdp cannot shard quantised "
-                "weights. Remove 'ddp_accelerator', or use a model that is not quantised."
-            )
+            quantization.refuse_sharding(kind)
         quantization.bitsandbytes(f"A model in {kind}")
         options["device_map"] = _device_map(placement)
         if quantization.kind_of(config) is None:
@@ -256,6 +260,12 @@ def _from_checkpoint(recipe: Recipe, begun: Optional[Snapshot], placement: Place
     tokenizer = source.load() if begun is None else begun.tokenizer(hub.trust_remote_code)
     if origin.adapter_config is not None:
         _check_adapter_keys(recipe, tokenizer)
+        is_for_quantized = find_file(recipe.model_name, "quantization_config.json", hub)
+        if is_for_quantized and not _quantization_kind(recipe, config):
+            logger.warning(
+                f"The adapter {recipe.model_name} was trained on a quantised base, and gets one in "
+                "floats. To go on as it was trained, set 'quantization'."
+            )
     has_new_head = recipe.labels is not None and _set_labels(recipe, origin, config, begun)
     has_other_tokenizer = source.name != recipe.model_name
     reloadable, has_own_embeddings = Reloadable(), bool(source.added_tokens)

@@ -11,6 +11,7 @@ import torch
 from allennlp.common.checks import ConfigurationError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from allennlp_finetune.modeling import quantization
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.relabelling import head_modules
 from allennlp_finetune.registration import require, suggestion
@@ -104,6 +105,16 @@ def check_trainable(options: Options) -> None:
         )
 
 
+def _check_saved_modules(transformer: PreTrainedModel, names: object) -> None:
+    for name in names if isinstance(names, list) else ():
+        chosen = (one for path, one in transformer.named_modules() if path.endswith(str(name)))
+        if any(quantization.is_quantized(layer) for one in chosen for layer in one.modules()):
+            raise ConfigurationError(
+                f"'lora.modules_to_save' has {name!r}, which is quantised and cannot train whole. "
+                "List its layers in 'target_modules'."
+            )
+
+
 def add_lora(transformer: PreTrainedModel, options: Options, objective: str) -> torch.nn.Module:
     """Put adapters into `transformer` itself, freeze the rest, and return peft's handle on it."""
     require(isinstance(options, Mapping), "lora", options, "a dict of options, such as {r: 8}")
@@ -121,6 +132,7 @@ def add_lora(transformer: PreTrainedModel, options: Options, objective: str) -> 
         require(isinstance(saved, list), "lora.modules_to_save", saved, "a list of names")
         names = [*head_modules(transformer), *saved]  # type: ignore[misc]
         options = {**options, "modules_to_save": list(dict.fromkeys(names))}
+    _check_saved_modules(transformer, options.get("modules_to_save"))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it itself
@@ -129,7 +141,7 @@ def add_lora(transformer: PreTrainedModel, options: Options, objective: str) -> 
         linear = {
             name.rpartition(".")[2]
             for name, module in transformer.named_modules()
-            if type(module).__name__ in ("Linear", "Conv1D")
+            if type(module).__name__ in ("Linear", "Conv1D", *quantization.LAYERS)
         }
         raise ConfigurationError(
             f"'lora' is {dict(options)}, which peft refuses: {error} 'target_modules' can be "

@@ -2,8 +2,9 @@
 
 import functools
 import re
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Mapping, Optional
+from typing import Iterator, Mapping, Optional
 
 import torch
 import transformers
@@ -11,11 +12,16 @@ from allennlp.common.checks import ConfigurationError
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from allennlp_finetune.modeling.reloadable import checksum
 from allennlp_finetune.registration import require, require_choice
 
 #: With their scales: a byte for each 64 weights in NF4, and a float for each row in int8.
 BYTES_PER_WEIGHT = {"nf4": 0.516, "int8": 1.001}
-_LAYERS = ("Linear4bit", "Linear8bitLt")
+LAYERS = ("Linear4bit", "Linear8bitLt")
+_IN_FLOATS = (
+    "is in floats, and the model is quantised. Give that run's export or adapter as 'model_name', "
+    "or remove 'quantization'."
+)
 
 
 def bitsandbytes(key: str) -> ModuleType:
@@ -38,6 +44,14 @@ def check_keys(kind: Optional[str], has_adapter: bool, from_scratch: bool) -> No
                 f"'quantization' is {kind!r}, and quantised weights cannot train. Add an adapter, "
                 'such as lora: { r: 16, target_modules: "all-linear" }.'
             )
+
+
+def refuse_sharding(kind: Optional[str]) -> None:
+    if kind is not None:
+        raise ConfigurationError(
+            f"The model is in {kind}, and the 'ddp_accelerator' fsdp cannot shard quantised "
+            "weights. Remove 'ddp_accelerator', or use a model that is not quantised."
+        )
 
 
 def stored_settings(config: PretrainedConfig) -> dict[str, object]:
@@ -84,7 +98,7 @@ def settings_for(kind: str, empty: PreTrainedModel) -> object:
 
 def is_quantized(layer: nn.Module) -> bool:
     """peft's wrappers have the same names, and no weight of their own."""
-    return type(layer).__name__ in _LAYERS and "weight" in layer._parameters
+    return type(layer).__name__ in LAYERS and "weight" in layer._parameters
 
 
 def dequantized(layer: nn.Module) -> Tensor:
@@ -120,6 +134,8 @@ def _follow_weight(layer: nn.Module, args: object) -> None:
 def _load_scales(layer: nn.Module, state: dict[str, Tensor], prefix: str, *call: object) -> None:
     """bitsandbytes puts a weight's scales into a state dict, but does not take them out again."""
     weight = layer.weight
+    if state.get(prefix + "weight", weight).is_floating_point():
+        raise ConfigurationError(f"The stored weight {prefix}weight {_IN_FLOATS}")
     if prefix + "SCB" in state:
         weight.CB, weight.SCB = weight.data, state[prefix + "SCB"].to(weight.device, copy=True)
     keys = [key for key in state if key.startswith(f"{prefix}weight.")]
@@ -139,9 +155,25 @@ def make_trainable(transformer: PreTrainedModel) -> None:
             layer.register_forward_pre_hook(_follow_weight)
 
 
+@contextmanager
+def left_as_they_are(transformer: PreTrainedModel) -> Iterator[None]:
+    """Around an initializer, which would cast its floats to integers, or miss the scales."""
+    layers = {name: one for name, one in transformer.named_modules() if is_quantized(one)}
+    before = {name: checksum(layer.weight.data) for name, layer in layers.items()}
+    yield
+    for name, layer in layers.items():
+        if checksum(layer.weight.data) != before[name]:
+            raise ConfigurationError(
+                f"'initializer' sets {name}.weight, which is quantised. Narrow its pattern, or "
+                "remove 'quantization'."
+            )
+
+
 def stored_without_adapters(weights_file: object) -> dict[str, Tensor]:
     """An archive's transformer, under the names that it has before peft wraps its layers."""
     state = torch.load(weights_file, map_location="cpu", mmap=True)  # type: ignore[arg-type]
+    if not any(name.endswith((".SCB", ".absmax")) for name in state):
+        raise ConfigurationError(f"{weights_file} {_IN_FLOATS}")
     return {
         re.sub(r"^transformer\.|\.(base_layer|original_module)(?=\.)", "", name): value
         for name, value in state.items()

@@ -6,6 +6,7 @@ import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from allennlp.training import GradientDescentTrainer
+from allennlp.training.callbacks.log_writer import LogWriterCallback
 from torch import Tensor
 
 from allennlp_finetune.modeling import attention_kernels
@@ -96,6 +97,17 @@ def _check_sharded_optimizer(trainer: GradientDescentTrainer) -> None:
             )
 
 
+def _check_sharded_logging(trainer: GradientDescentTrainer) -> None:
+    """The first worker alone would read the weights, and wait for the others for ever."""
+    for callback in (one for one in trainer._callbacks if isinstance(one, LogWriterCallback)):
+        for key in ("should_log_parameter_statistics", "distribution_interval"):
+            if getattr(callback, f"_{key}"):
+                raise ConfigurationError(
+                    f"{type(callback).__name__} has '{key}', which needs whole weights. Under the "
+                    "'ddp_accelerator' fsdp, turn it off; `allennlp report` shows how parts move."
+                )
+
+
 def check_devices(trainer: GradientDescentTrainer) -> None:
     if is_empty(trainer.model):
         return  # it is only being planned
@@ -105,3 +117,4 @@ def check_devices(trainer: GradientDescentTrainer) -> None:
         _check_attention(trainer, trainer.model)
     if isinstance(trainer._ddp_wrapped_model, FullySharded):
         _check_sharded_optimizer(trainer)
+        _check_sharded_logging(trainer)

@@ -16,6 +16,7 @@ from allennlp.common.util import find_open_port
 from allennlp.models import load_archive
 
 from allennlp_finetune import FsdpAccelerator
+from allennlp_finetune.commands.plan import plan_from_file
 from tests import runs
 from tests.scale import witness  # noqa: F401
 from tests.seq2seq import pairs
@@ -166,6 +167,21 @@ def accelerator():
         ("gpt2", {"model.lora": {}, "model.quantization": "nf4"}, "cannot shard quantised"),
         ("opt", {"model.config_overrides": {"layerdrop": 0.1}}, "layerdrop: 0.0"),
         ("gpt2", {"trainer.validation_metric": "-perplexty"}, "Did you mean 'perplexity'"),
+        ("gpt2", {"model.lora": {"bias": "all"}, "model.dtype": "bfloat16"}, "Remove .*'dtype'"),
+        (
+            "gpt2",
+            {"trainer.callbacks": [{"type": "tensorboard", "distribution_interval": 2}]},
+            "'distribution_interval'",
+        ),
+        (
+            "gpt2",
+            {
+                "trainer.callbacks": [
+                    {"type": "tensorboard", "should_log_parameter_statistics": True}
+                ]
+            },
+            "'should_log_parameter_statistics'",
+        ),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_before_training(accelerator, family, changes, message):
@@ -174,3 +190,17 @@ def test_what_cannot_be_sharded_is_refused_before_training(accelerator, family, 
     with pytest.raises(ConfigurationError, match=message):
         keys = {"serialization_dir": "run", "local_rank": 0, "ddp_accelerator": accelerator}
         TrainModel.from_params(Params(config), **keys)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"trainer.type": ...}, "needs the trainer 'finetune'"),
+        ({"model.lora": {}, "model.quantization": "nf4"}, "cannot shard quantised"),
+        ({"distributed.ddp_accelerator": {"type": "fsdpp"}}, "did you mean 'fsdp'"),
+    ],
+)
+def test_plan_gives_no_figure_for_a_setup_that_cannot_exist(changes, message):
+    Path("config.json").write_text(json.dumps(runs.lm_config({**FSDP, **changes})))
+    with pytest.raises(ConfigurationError, match=message):
+        plan_from_file("config.json")

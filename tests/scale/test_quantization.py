@@ -36,14 +36,18 @@ def logits(model):
         return model.eval()(input_ids=IDS).logits
 
 
+def opened(name, **keys):
+    model = AUTO.from_pretrained(name, **keys)
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False  # that kernel rounds to bfloat16
+    return model
+
+
 def opened_adapter(folder, base):
     """As the export's card says."""
     settings = json.loads(Path(folder, "quantization_config.json").read_text())
     config = transformers.BitsAndBytesConfig.from_dict(settings)
-    model = AUTO.from_pretrained(base, quantization_config=config)
-    for layer in model.modules():
-        layer.support_avx512bf16_for_cpu = False  # that kernel rounds to bfloat16
-    return peft.PeftModel.from_pretrained(model, folder)
+    return peft.PeftModel.from_pretrained(opened(base, quantization_config=config), folder)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def test_training_recovery_the_archive_and_both_exports(family, kind):
     torch.testing.assert_close(logits(opened_adapter("unbroken/adapter", base)), expected)
     merged = AUTO.from_pretrained("unbroken/transformer")
     assert not hasattr(merged.config, "quantization_config")
-    learned = (logits(AUTO.from_pretrained(base)) - expected).abs().max()
+    learned = (logits(opened(base)) - expected).abs().max()
     assert (logits(merged) - expected).abs().max() < (0.05 if kind == "int8" else 1e-4) * learned
     # The export's own check leaves the rounding of inputs out, and so needs no slack for it.
     checked = (outputs_of(model, [5, 6, 7]) for model in (merged, trained))
@@ -124,11 +128,53 @@ def test_a_classifiers_new_head_stays_in_floats_and_trains():
         ({"quantization": "nf4"}, "Add an adapter"),
         ({"quantization": "4bit", "lora": LORA}, "one of nf4, int8"),
         ({"quantization": "nf4", "lora": LORA, "from_scratch": True}, "'from_scratch'"),
+        ({"quantization": "nf4", "lora": {"target_modules": ["qproj"]}}, "list of: .*q_proj"),
+        (
+            {"quantization": "int8", "lora": {"modules_to_save": ["mlp"]}},
+            "'mlp', which is quantised",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(keys, message):
     with pytest.raises(ConfigurationError, match=message):
         tiny.language_model("llama", **keys)
+
+
+def test_weights_of_the_other_kind_are_refused_by_every_way_in():
+    config = runs.lm_config({"model.lora": LORA, "trainer.num_epochs": 1}, "llama")
+    in_int8 = runs.changed(config, {"model.quantization": "int8"})
+    runs.train(config, "float"), runs.train(in_int8, "int8")
+    runs.train(runs.changed(config, {"model.lora": ...}), "plain")
+
+    def initializer(folder, **names):
+        copying = {"type": "pretrained", "weights_file_path": f"{folder}/best.th", **names}
+        return {"model.initializer": {"regexes": [["0.mlp.up_proj.weight", copying]]}}
+
+    name = "transformer.model.layers.0.mlp.up_proj.%sweight"
+    names = {} if name % "" in runs.weights("int8") else {name % "": name % "base_layer."}
+    for target, changes in (
+        (in_int8, {"trainer.initial_weights": "float/best.th"}),
+        (in_int8, initializer("plain")),
+        (config, initializer("int8", parameter_name_overrides=names)),
+    ):
+        with pytest.raises(ConfigurationError, match="quantised"):
+            runs.train(runs.changed(target, changes), "run", force=True)
+    with pytest.raises(ConfigurationError, match="is in floats"):
+        load_archive("int8/model.tar.gz", weights_file="float/best.th")
+    with pytest.raises(ConfigurationError, match="'nf4', but the archive is in floats"):
+        load_archive("float/model.tar.gz", overrides={"model.quantization": "nf4"})
+
+
+def test_a_base_that_is_not_what_the_adapter_or_the_user_expects_gets_a_warning(caplog):
+    adapter = {"type": "export_transformer", "adapter_only": True}
+    changes = {"model.lora": LORA, "model.quantization": "nf4", "trainer.callbacks": [adapter]}
+    runs.train(runs.lm_config({**changes, "trainer.num_epochs": 1}, "llama"))
+    TransformerLanguageModel(Vocabulary.empty(), "run/transformer")
+    assert "was trained on a quantised base" in caplog.text
+    TransformerLanguageModel(
+        Vocabulary.empty(), quantized_by_transformers("llama", load_in_8bit=True)
+    )
+    assert "so its linear layers will not train" in caplog.text
 
 
 def test_adamw_in_8_bits_has_rates_by_part_follows_adamw_and_recovers():

@@ -45,6 +45,20 @@ def blocks_to_shard(model: nn.Module, anatomy: Anatomy) -> list[nn.Module]:
     return blocks
 
 
+def _check_one_dtype(model: nn.Module, blocks: list[nn.Module]) -> None:
+    """FSDP exchanges the gradients of a block, and those of the rest, in one buffer."""
+    block_of = {weight: block for block in blocks for weight in block.parameters()}
+    first: dict[Optional[nn.Module], tuple[str, torch.dtype]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            other, dtype = first.setdefault(block_of.get(weight), (name, weight.dtype))
+            if dtype != weight.dtype:
+                raise ConfigurationError(
+                    f"The 'ddp_accelerator' fsdp cannot train {name} in {weight.dtype} beside "
+                    f"{other} in {dtype}. Remove the model's 'dtype', or train only adapters."
+                )
+
+
 @register(DdpAccelerator, "fsdp")
 class FsdpAccelerator(CheckedKeys, DdpAccelerator):
     """Shards weights, gradients and optimizer state over all workers, with torch's FSDP2."""
@@ -84,6 +98,7 @@ class FsdpAccelerator(CheckedKeys, DdpAccelerator):
             lambda: getattr(model, "reloadable", Reloadable()).names_in(model)
         )
         fix_anatomy(model, anatomy)
+        _check_one_dtype(model, blocks_to_shard(model, anatomy))
         empty = empty_copy(fill(model, lambda _, old: torch.empty_like(old, device="meta")))
 
         mesh = device_mesh.init_device_mesh(self.cuda_device.type, (self.world_size,))
