@@ -194,7 +194,7 @@ def _from_archive(
     return archiving.open_to_go_on(archive_file, vocab)
 
 
-@Wrap(PretrainedModelInitializer, "__call__", "takes a checkpoint that leaves weights out")
+@Wrap(PretrainedModelInitializer, "__call__", "takes partial weights, and no quantised ones")
 def _initialize(
     original: Original,
     initializer: PretrainedModelInitializer,

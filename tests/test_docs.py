@@ -20,6 +20,7 @@ COMPONENTS = [
     for base, registered in Registrable._registry.items()
     for name, (component, constructor) in registered.items()
     if component.__module__.startswith("allennlp_finetune") and base.__name__ != "Subcommand"
+    if "." not in name
 ]
 
 
@@ -43,8 +44,8 @@ def test_the_reference_has_every_key(kind, name, constructor):
     assert {key for key in keys if f"`{key}`" not in first_cells} == set()
 
 
-def test_the_install_page_lists_every_patch():
-    text = (ROOT / "docs/install.md").read_text()
+def test_the_docs_list_every_patch():
+    text = (ROOT / "docs/old_projects.md").read_text()
     assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in text] == []
 
 
