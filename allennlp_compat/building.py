@@ -3,12 +3,15 @@
 The libraries are wrapped only for that time. Other threads pass through the wraps unchanged.
 """
 
+import os
 import threading
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Callable, ContextManager, Iterator
 
-_is_building: ContextVar[bool] = ContextVar("is_building", default=False)
+# For a script or a test suite that is all old code, and calls its constructors itself.
+_IS_ALWAYS = os.environ.get("ALLENNLP_COMPAT") == "all"
+_is_building: ContextVar[bool] = ContextVar("is_building", default=_IS_ALWAYS)
 _Change = Callable[[], ContextManager[object]]
 
 
@@ -41,6 +44,8 @@ _CHANGES = _Changes()
 def while_building(change: _Change) -> None:
     """List a change, as a function that gives the context in which it holds."""
     _CHANGES.by_name[change.__qualname__] = change
+    if _IS_ALWAYS:
+        _CHANGES.__enter__()  # and never left
 
 
 def is_building() -> bool:

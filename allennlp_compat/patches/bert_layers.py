@@ -67,7 +67,7 @@ def _layers_return_tensors() -> bool:
 
 
 @patch(
-    "allennlp.common.cached_transformers",
+    "allennlp.common.from_params",
     reason="BERT's layers now return a tensor, so `layer(x)[0]` silently takes the first row",
     needed=_layers_return_tensors,
 )

@@ -6,7 +6,7 @@ import inspect
 import pickle
 import re
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Iterable, Iterator
 
 from allennlp_compat.patch import around, patch
@@ -132,3 +132,12 @@ def harmless_pickled_types(module: ModuleType) -> None:
     def load(original: Any, *args: Any, **kwargs: Any) -> Any:
         with _harmless_types_only():
             return original(*args, **kwargs)
+
+
+@patch(
+    "allennlp.common.file_utils",
+    reason="torch.load now refuses the pickle protocol that TensorCache writes",
+    needed=_torch_guards_loading,
+)
+def readable_tensor_cache(module: ModuleType) -> None:
+    vars(module)["pickle"] = SimpleNamespace(**{**vars(pickle), "HIGHEST_PROTOCOL": 2})

@@ -83,7 +83,7 @@ def _is_new() -> bool:
 
 
 @patch(
-    "allennlp.common.cached_transformers",
+    "allennlp.common.from_params",
     reason="decode no longer tidies the spaces before punctuation, batch_decode joins a list of "
     "ids, and encode takes a list of tokens for a batch",
     needed=_is_new,
@@ -100,15 +100,20 @@ def old_tokenizer_defaults(module: ModuleType) -> None:
 
 
 @patch(
+    "allennlp.common.from_params",
     "allennlp.common.cached_transformers",
     reason="tokenizers refuse `add_special_tokens` in their constructor, where it did nothing",
     needed=_is_new,
 )
 def idle_tokenizer_argument(module: ModuleType) -> None:
-    # Without it, `get_tokenizer` loads one tokenizer for both of its values.
-    for owner, name in ((base_class(), "__init__"), (module, "get_tokenizer")):
+    # `get_tokenizer` then loads one tokenizer for both of the argument's values.
+    target = (
+        (module, "get_tokenizer")
+        if hasattr(module, "get_tokenizer")
+        else (base_class(), "__init__")
+    )
 
-        @around(owner, name)
-        def without_it(original: Original, /, *args: object, **keys: object) -> object:
-            keys.pop("add_special_tokens", None)
-            return original(*args, **keys)
+    @around(*target)
+    def without_it(original: Original, /, *args: object, **keys: object) -> object:
+        keys.pop("add_special_tokens", None)
+        return original(*args, **keys)

@@ -112,7 +112,7 @@ def _members_of_bert() -> dict[str, object]:
 
 
 @patch(
-    "allennlp.common.cached_transformers",
+    "allennlp.common.from_params",
     reason="transformers 5 removed encode_plus, prepare_for_model and other members of tokenizers",
     needed=lambda: not hasattr(base_class(), "encode_plus"),
 )

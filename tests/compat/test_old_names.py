@@ -97,7 +97,7 @@ def test_overrides_imports_where_it_is_not_installed():
     assert method(None, 1) == 1
 
 
-def test_an_installed_overrides_checks_nothing_and_adamw_needs_only_allennlp_data():
+def test_an_old_script_with_overrides_installed_and_old_defaults_for_all_of_it():
     Path("overrides").mkdir()  # with the layout of its newer releases
     Path("overrides/__init__.py").write_text("from .overrides import overrides")
     Path("overrides/overrides.py").write_text(
@@ -116,10 +116,14 @@ class Reader(allennlp.data.DatasetReader):
     def text_to_instance(self, text: str):
         return text
 
-print(Reader().text_to_instance("a"), AdamW.__name__)
+import torch
+from transformers.models.bert.modeling_bert import BertConfig, BertLayer
+
+output = BertLayer(BertConfig(hidden_size=12))(torch.ones(1, 2, 12))
+print(Reader().text_to_instance("a"), AdamW.__name__, type(output).__name__)
 """
-    result = python("-c", program)
-    assert result.stdout.split() == ["a", "AdamW"], result.stderr[-2000:]
+    result = python("-c", program, ALLENNLP_COMPAT="all")
+    assert result.stdout.split() == ["a", "AdamW", "tuple"], result.stderr[-2000:]
 
 
 class TestTypeNames:

@@ -14,6 +14,7 @@ import torch
 import transformers
 from allennlp.common import Params, cached_transformers
 from allennlp.common.checks import ConfigurationError, check_for_gpu
+from allennlp.common.file_utils import TensorCache
 from allennlp.data import Vocabulary
 from allennlp.data.token_indexers import PretrainedTransformerIndexer
 from allennlp.data.tokenizers import PretrainedTransformerTokenizer
@@ -171,6 +172,12 @@ def test_sparse_gradients_are_clipped():
     embedding(torch.tensor([0, 0, 0, 1, 1, 1, 1])).sum().backward()
     assert torch.nn.utils.clip_grad_norm_(embedding.parameters(), 1.0) == 5
     torch.testing.assert_close(embedding.weight.grad.to_dense()[:, 0], torch.tensor([0.6, 0.8, 0]))
+
+
+def test_the_tensor_cache_reads_what_it_wrote():
+    cache = TensorCache("cache")
+    cache["ids"] = IDS
+    assert torch.equal(cache["ids"], IDS)
 
 
 def test_a_missing_gpu_gets_the_hosts_message():
