@@ -22,7 +22,8 @@ _OLD_ARGUMENTS = (
 )
 # An encoder passes its keyword arguments on to its layers, and expects today's behaviour.
 _MARK = "is_called_by_encoder"
-_Args, _Keys = tuple[object, ...], dict[str, object]
+_Args = tuple[object, ...]
+_Keys = dict[str, object]
 
 
 def _take_old_arguments(layer: "nn.Module", args: _Args, keys: _Keys) -> tuple[_Args, _Keys]:

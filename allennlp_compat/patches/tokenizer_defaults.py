@@ -64,7 +64,7 @@ def _load_as_before(original: Original, kind: type, /, *args: object, **keys: ob
         return original(kind, *args, **keys)
     with todays_defaults():  # AutoTokenizer goes on to the tokenizer's own class
         tokenizer = original(kind, *args, **keys)
-    own = vars(tokenizer)
+    own: dict[str, object] = tokenizer.__dict__
     if "clean_up_tokenization_spaces" not in keys:
         # BPE has a second switch.
         own.update({name: True for name in own if name.startswith("clean_up_tokenization_spaces")})

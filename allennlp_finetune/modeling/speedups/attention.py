@@ -240,6 +240,8 @@ class _RoutedConfig:
     The model itself keeps that name, by which it makes its masks and is saved.
     """
 
+    whole: transformers.PretrainedConfig
+
     def __init__(self, config: transformers.PretrainedConfig) -> None:
         vars(self)["whole"] = config
 
@@ -257,10 +259,10 @@ class _RoutedConfig:
         setattr(self.whole, name, value)
 
 
-@functools.cache
 def _looks_its_kernel_up(kind: type) -> bool:
     """Some modules instead compare its name with "sdpa", and would not know ours."""
-    methods = (inspect.unwrap(one) for _, one in inspect.getmembers(kind, inspect.isfunction))
+    own = (base for base in kind.__mro__ if base not in torch.nn.Module.__mro__)
+    methods = (inspect.unwrap(one) for base in own for one in vars(base).values() if callable(one))
     codes = [one.__code__ for one in methods if hasattr(one, "__code__")]
     values = (one if isinstance(one, tuple) else (one,) for code in codes for one in code.co_consts)
     is_looked_up = any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
