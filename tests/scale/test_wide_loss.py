@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from allennlp_finetune.modeling import loss, wide_loss
 from tests.modeling.test_loss import torch_loss
@@ -51,7 +51,7 @@ class Traffic(TorchDispatchMode):
         result, name = operation(*args, **(kwargs or {})), operation.overloadpacket.__name__
         if not operation.is_view and "mm" not in name and "empty" not in name:
             given = [args, {key: value for key, value in (kwargs or {}).items() if key != "out"}]
-            touched = tree_leaves([given, result])
+            touched = tree_flatten([given, result])[0]
             # These touch a few places of their first tensor, or only look at its type.
             if name in ("gather", "scatter_add_", "nll_loss_forward") or name.startswith("new_"):
                 touched = [one for one in touched if one is not args[0]]

@@ -34,12 +34,17 @@ def _why_unshardable(model: Model) -> Optional[str]:
     return None
 
 
+def _uses(model: nn.Module) -> Counter[nn.Parameter]:
+    places = model.named_modules(remove_duplicate=False)
+    return Counter(weight for _, module in places for weight in module.parameters(recurse=False))
+
+
 def blocks_to_shard(model: nn.Module, anatomy: Anatomy) -> list[nn.Module]:
     """A block that shares a weight with the rest of the model is gathered with the rest."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = _uses(model)
     blocks = []
     for block in map(model.get_submodule, anatomy.block_paths):
-        own = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
+        own = _uses(block)
         if all(uses[weight] == count for weight, count in own.items()):
             blocks.append(block)
     return blocks
