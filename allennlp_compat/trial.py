@@ -22,7 +22,15 @@ from allennlp_compat import old_keys
 from allennlp_compat.patch import replaced
 
 _Built = TypeVar("_Built")
-_LIBRARIES = ("allennlp", "allennlp_compat", "allennlp_finetune", "torch", "transformers")
+_LIBRARIES = (
+    "allennlp",
+    "allennlp_compat",
+    "allennlp_finetune",
+    "cached_path",
+    "torch",
+    "tqdm",
+    "transformers",
+)
 #: A pattern in an error, and the fix, for errors that do not give their own.
 _FIXES = {
     r"No module named 'allennlp_models": "pip install --no-deps allennlp-models==2.10.1",
@@ -37,6 +45,7 @@ _FIXES = {
         r"\2 has no \1 now. Remove the import, or look for it in the release notes."
     ),
     r"undefined external variable: (\w+)": r"Set the environment variable \1.",
+    r"^SystemExit": "Put the script's work under `if __name__ == '__main__'`, or move it out.",
     r"not in acceptable choices": "Correct the type, or name its package with --include-package.",
     r"Extra parameters passed": "Correct or remove those keys.",
     r'key "(\w+)" is required': r"Add '\1'.",
@@ -61,7 +70,7 @@ def _describe(error: BaseException) -> str:
         if package not in (*_LIBRARIES, "__main__") and not is_standard:
             lines.append(f"At {file}:{number}")
             break
-    matches = ((re.search(pattern, str(error)), fix) for pattern, fix in _FIXES.items())
+    matches = ((re.search(pattern, lines[0]), fix) for pattern, fix in _FIXES.items())
     lines += [f"Fix: {match.expand(fix)}" for match, fix in matches if match][:1]
     return "\n".join(lines)
 
@@ -77,7 +86,7 @@ class Trial:
         try:
             with old_keys.collecting_refusals(refusals):
                 return work()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             refusals.append(_describe(error))
             return None
         finally:

@@ -40,6 +40,14 @@ def _return_tuple(layer: "nn.Module", args: _Args, keys: _Keys, output: object) 
     return output if _MARK in keys or isinstance(output, tuple) else (output,)
 
 
+def _refuse_second_sequence(attention: "nn.Module", args: _Args, keys: _Keys) -> None:
+    if keys.get("encoder_hidden_states") is not None:
+        raise ValueError(
+            f"{type(attention).__name__} now ignores `encoder_hidden_states`. Build the attention "
+            "with `is_cross_attention=True`, or use the family's CrossAttention."
+        )
+
+
 def _mark_call(encoder: "nn.Module", args: _Args, keys: _Keys) -> tuple[_Args, _Keys]:
     return args, {**keys, _MARK: True}
 
@@ -57,6 +65,8 @@ def _adapt(parent: "nn.Module", name: str, child: "nn.Module") -> None:
     for module in (parent, child) if is_building() else ():
         if _runs_as(module, "Encoder") and _mark_call not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_mark_call, with_kwargs=True)
+        if _runs_as(module, "SelfAttention") and not module._forward_pre_hooks:
+            module.register_forward_pre_hook(_refuse_second_sequence, with_kwargs=True)
         if _runs_as(module, "Layer") and _return_tuple not in module._forward_hooks.values():
             module.register_forward_pre_hook(_take_old_arguments, with_kwargs=True)
             module.register_forward_hook(_return_tuple, with_kwargs=True)

@@ -7,7 +7,7 @@ fill all its tensors in `_init_weights`. An older class would crash, or keep uni
 import inspect
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Iterable, Iterator
 
 from allennlp_compat.building import is_building, while_building
 from allennlp_compat.patch import Original, add_missing, around, patch, wrapped
@@ -21,15 +21,19 @@ def _is_custom(kind: type) -> bool:
     return not kind.__module__.startswith("transformers.")
 
 
-def _is_old(kind: type) -> bool:
-    """Outside a config, only a class that transformers 5 cannot load at all."""
-    constructors = (
-        inspect.unwrap(vars(one)["__init__"]) for one in kind.__mro__ if "__init__" in vars(one)
-    )
-    names = (
+def _calls(kinds: Iterable[type]) -> set[str]:
+    """The names in these classes' own constructors."""
+    constructors = (inspect.unwrap(vars(one).get("__init__", len)) for one in kinds)
+    return {
         name for one in constructors if inspect.isfunction(one) for name in one.__code__.co_names
-    )
-    return _is_custom(kind) and (is_building() or "post_init" not in names)
+    }
+
+
+def _is_old(kind: type) -> bool:
+    """Outside a config, only a class that ends in `init_weights`, or never calls `post_init`."""
+    own = _calls(filter(_is_custom, kind.__mro__))
+    is_unfinished = "post_init" not in (own if "init_weights" in own else _calls(kind.__mro__))
+    return _is_custom(kind) and (is_building() or is_unfinished)
 
 
 def _declare_ties(model: "PreTrainedModel") -> None:

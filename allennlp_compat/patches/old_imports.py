@@ -49,9 +49,14 @@ def moved_names(module: ModuleType) -> None:
 def unchecked_overrides(module: ModuleType) -> None:
     from allennlp_compat.restored.overrides import overrides
 
-    vars(importlib.import_module("overrides"))["overrides"] = overrides
-    # A project may have imported the decorator already.
-    vars(sys.modules.get("overrides.overrides", ModuleType("")))["_overrides"] = overrides
+    package = importlib.import_module("overrides")
+    vars(package)["overrides"] = overrides
+    if hasattr(sys.modules.get("overrides.overrides"), "_overrides"):
+        # A project may have imported the decorator already. `override` is newer than AllenNLP.
+        @around(sys.modules["overrides.overrides"], "_overrides")
+        def check(original: Original, method: Original, *args: bool, **keys: bool) -> object:
+            is_old = sys._getframe(2).f_code.co_name == "overrides"
+            return overrides(method) if is_old else original(method, *args, **keys)
 
 
 def _way_around(base: type, name: str, component: type) -> Optional[str]:

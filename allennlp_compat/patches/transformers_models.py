@@ -2,14 +2,17 @@
 
 import importlib
 import inspect
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
 from allennlp_compat.building import flagged, is_building, old_defaults, while_building
 from allennlp_compat.patch import Original, add_missing, around, patch, wrapped
 from allennlp_compat.patches.stored_weights import stale_buffers
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
 
@@ -70,10 +73,35 @@ def _build_as_before(original: Original, *args: object, **kwargs: object) -> obj
     return result
 
 
+def _construct_as_before(
+    original: Original,
+    model: object,
+    /,
+    config: "PretrainedConfig",
+    *args: object,
+    **kwargs: object,
+) -> None:
+    if (
+        is_building()
+        and not _is_loading.get()
+        and getattr(config, "_attn_implementation", "") is None
+    ):
+        config._attn_implementation = "eager"
+    original(model, config, *args, **kwargs)
+
+
 def _resize_as_before(original: Original, *args: object, **kwargs: object) -> object:
     if is_building() and len(args) < 4:
         kwargs.setdefault("mean_resizing", False)
     return original(*args, **kwargs)
+
+
+_OLD_DEFAULTS: dict[str, Original] = {
+    "from_pretrained": _build_as_before,
+    "_from_config": _build_as_before,
+    "__init__": _construct_as_before,
+    "resize_token_embeddings": _resize_as_before,
+}
 
 
 @patch(
@@ -86,10 +114,10 @@ def old_model_defaults(module: ModuleType) -> None:
     @while_building
     @contextmanager
     def change() -> Iterator[None]:
-        with wrapped(model_class(), "from_pretrained", _build_as_before):
-            with wrapped(model_class(), "_from_config", _build_as_before):
-                with wrapped(model_class(), "resize_token_embeddings", _resize_as_before):
-                    yield
+        with ExitStack() as stack:
+            for name, wrapper in _OLD_DEFAULTS.items():
+                stack.enter_context(wrapped(model_class(), name, wrapper))
+            yield
 
 
 @patch(

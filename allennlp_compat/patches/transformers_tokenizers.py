@@ -142,6 +142,7 @@ def removed_tokenizer_methods(module: ModuleType) -> None:
             "create_token_type_ids_from_sequences": _create_token_type_ids_from_sequences,
             "prepare_for_model": transformers.PreTrainedTokenizer.prepare_for_model,
             "truncate_sequences": transformers.PreTrainedTokenizer.truncate_sequences,
+            "_convert_token_to_id": _Derived(lambda self: self.convert_tokens_to_ids),
             "encoder": _Derived(lambda self: self.get_vocab()),
         },
     )

@@ -99,13 +99,14 @@ def test_overrides_imports_where_it_is_not_installed():
 
 def test_an_old_script_with_overrides_installed_and_old_defaults_for_all_of_it():
     Path("overrides").mkdir()  # with the layout of its newer releases
-    Path("overrides/__init__.py").write_text("from .overrides import overrides")
+    Path("overrides/__init__.py").write_text("from .overrides import overrides, override")
     Path("overrides/overrides.py").write_text(
         "def overrides(method): return _overrides(method, True, False)\n"
+        "def override(method): return _overrides(method, True, False)\n"
         "def _overrides(*arguments): raise TypeError('the signatures differ')"
     )
     program = """
-from overrides import overrides
+from overrides import override, overrides
 import allennlp.data
 from transformers import AdamW
 import transformers.processing_utils
@@ -116,6 +117,11 @@ class Reader(allennlp.data.DatasetReader):
     def text_to_instance(self, text: str):
         return text
 
+try:  # AllenNLP's release had no such decorator, so this is other code
+    override(len)
+except TypeError:
+    print("checked")
+
 import torch
 from transformers.models.bert.modeling_bert import BertConfig, BertLayer
 
@@ -123,7 +129,7 @@ output = BertLayer(BertConfig(hidden_size=12))(torch.ones(1, 2, 12))
 print(Reader().text_to_instance("a"), AdamW.__name__, type(output).__name__)
 """
     result = python("-c", program, ALLENNLP_COMPAT="all")
-    assert result.stdout.split() == ["a", "AdamW", "tuple"], result.stderr[-2000:]
+    assert result.stdout.split() == ["checked", "a", "AdamW", "tuple"], result.stderr[-2000:]
 
 
 class TestTypeNames:

@@ -1,6 +1,7 @@
 """Code for transformers 4.20. On the classic stack these tests run against that release itself."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -60,8 +61,37 @@ class TestTokenizers:
     def test_a_fast_one_takes_two_strings_for_a_pair_and_refuses_more(self, word_pieces):
         tokenizer = cached_transformers.get_tokenizer(word_pieces)
         assert tokenizer.encode(["the", "cat"]) == [2, 5, 3, 7, 3]
+        assert tokenizer.encode(["the", "cat"], None, False) == [5, 7]
         with pytest.raises(TypeError):
             tokenizer.encode(["the", "a", "cat"])
+
+    @pytest.mark.parametrize("is_fast", [True, False])
+    def test_old_arguments(self, word_pieces, is_fast):
+        tokenizer = cached_transformers.get_tokenizer(word_pieces, use_fast=is_fast)
+        keys = {"max_length": 5, "pad_to_max_length": True}
+        assert tokenizer.encode("the", **keys) == [2, 5, 3, 0, 0]
+        found = tokenizer.batch_encode_plus(["the", "the a cat cat"], **keys)["input_ids"]
+        assert found == [[2, 5, 3, 0, 0], [2, 5, 6, 7, 3]]
+        assert tokenizer.decode([2, 5, 7], True, False) == "the cat"
+
+    def test_a_slow_one_overflows_into_a_list_and_marks_special_tokens(self, word_pieces):
+        tokenizer = cached_transformers.get_tokenizer(word_pieces, use_fast=False)
+        keys = {"max_length": 4, "truncation": True, "return_overflowing_tokens": True}
+        found = tokenizer.encode_plus("the a cat", return_special_tokens_mask=True, **keys)
+        assert (found["input_ids"], found["overflowing_tokens"]) == ([2, 5, 6, 3], [7])
+        assert found["special_tokens_mask"] == [1, 0, 0, 1]
+        assert tokenizer.get_special_tokens_mask([5, 1], [7]) == [1, 0, 0, 1, 0, 1]
+        assert tokenizer._convert_token_to_id("cat") == 7
+
+    def test_a_slow_one_on_bytes_puts_a_space_before_words(self, tmp_path):
+        vocabulary = {"a": 0, "\u0120": 1, "\u0120a": 2, "<|endoftext|>": 3}
+        (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+        (tmp_path / "merges.txt").write_text("#version: 0.2\n\u0120 a\n", encoding="utf-8")
+        transformers.GPT2Config().save_pretrained(tmp_path)
+        tokenizer = cached_transformers.get_tokenizer(str(tmp_path), use_fast=False)
+        assert tokenizer.encode("a") == [0] and tokenizer.encode("a", add_prefix_space=True) == [2]
+        assert tokenizer.tokenize("a", add_prefix_space=True) == ["\u0120a"]
+        assert tokenizer([["a", "a"]], is_split_into_words=True)["input_ids"] == [[2, 2]]
 
     def test_removed_members(self, word_pieces):
         keys = {"add_special_tokens": False, "additional_special_tokens": ["<a>"]}
@@ -126,6 +156,30 @@ def test_a_subclass_loads_with_its_ties_and_all_that_its_constructor_made(kind, 
     assert model.tags.weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.1)
     model.save_pretrained("saved")
     assert torch.equal(build(lambda: kind.from_pretrained("saved")).tags.weight, model.tags.weight)
+
+
+def test_so_does_a_subclass_of_a_whole_model():
+    class Scaled(bert.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.nn.Parameter(torch.full((64,), 7.0))
+            self.init_weights()
+
+    assert Scaled.from_pretrained(tiny.folder("bert")).scale.tolist() == [7] * 64
+
+
+def test_a_model_from_its_constructor_returns_attention_weights():
+    config = bert.BertConfig(hidden_size=12, num_hidden_layers=2, vocab_size=9, intermediate_size=4)
+    model = from_a_config(lambda: bert.BertModel(config))
+    assert len(model(IDS, output_attentions=True).attentions) == 2
+
+
+@pytest.mark.current
+def test_self_attention_does_not_ignore_a_second_sequence():
+    attention = cached_transformers.get(tiny.folder("bert"), False).encoder.layer[0].attention
+    for module in (attention, attention.self):
+        with pytest.raises(ValueError, match="is_cross_attention=True"):
+            module(torch.ones(1, 2, 16), encoder_hidden_states=torch.ones(1, 2, 16))
 
 
 def test_a_model_is_run_layer_by_layer_with_the_old_masks():

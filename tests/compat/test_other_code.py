@@ -32,7 +32,7 @@ def test_plain_code_has_the_results_of_a_process_without_the_plugin(half):
     beside, alone = (python(script, half, way) for way in ("with", "without"))
     assert beside.returncode == alone.returncode == 0, beside.stderr[-2000:] + alone.stderr[-2000:]
     beside, alone = json.loads(beside.stdout), json.loads(alone.stdout)
-    # Each of these acts only where the library would raise, as docs/old_projects.md says.
+    # Each of these acts only where the library would fail, as docs/old_projects.md says.
     assert set(beside.pop("wrapped")) <= {
         "PreTrainedModel._move_missing_keys_from_meta_to_device",
         "PreTrainedModel.get_init_context",

@@ -20,6 +20,7 @@ def test_it_lists_every_obstacle_with_its_fix():
     Path("project/__init__.py").touch()
     Path("project/a.py").write_text("\nimport not_installed")
     Path("project/b.py").write_text("from allennlp.training.trainer import EpochCallback")
+    Path("project/c.py").write_text("import sys; sys.exit()")
     config = saved(
         {
             "dataset_reader.lazy": False,
@@ -37,7 +38,8 @@ def test_it_lists_every_obstacle_with_its_fix():
         "dropuot",
         "'trainer.end_callbacks'",
         "Note: 'trainer.checkpointer.model_save_interval'",
-        "Obstacles: 5.",
+        "c.py:1\n   Fix: Put the script",
+        "Obstacles: 6.",
     ):
         assert text in result.stdout
 
