@@ -3,10 +3,12 @@
 from allennlp_compat.patches import (  # noqa: F401
     bert_layers,
     bundled_checkpoints,
+    config_overrides,
     host,
     model_collection,
     model_subclasses,
     old_configs,
+    old_crf,
     old_imports,
     optional_packages,
     stored_weights,
@@ -15,4 +17,5 @@ from allennlp_compat.patches import (  # noqa: F401
     transformer_toolkit,
     transformers_models,
     transformers_tokenizers,
+    type_names,
 )

@@ -1,18 +1,16 @@
-"""Configs, command lines and calls that were written for AllenNLP's earlier releases."""
+"""Configs and calls that were written for AllenNLP's earlier releases."""
 
 import functools
 import inspect
-import json
 import logging
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from allennlp_compat import old_keys
 from allennlp_compat.patch import Original, around, patch
 
 if TYPE_CHECKING:
     from allennlp.common import Params
-    from torch import nn
 
 logger = logging.getLogger(__name__)
 
@@ -83,89 +81,3 @@ def renamed_keys(module: ModuleType) -> None:
             distributed = params.params.get("distributed") or {}
             old_keys.update(distributed, old_keys.DISTRIBUTED_KEYS, "distributed.")
             return original(params, *args, **keys)
-
-
-def _dropped(old: object, new: object, path: str) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old:
-            if key in new:
-                yield from _dropped(old[key], new[key], f"{path}.{key}")
-            else:
-                yield f"{path}.{key}"
-
-
-def _dotted(old: object, new: object, path: str) -> Iterator[tuple[str, object]]:
-    """As far down as the config has objects, since a dotted key cannot make one."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in new:
-            yield from _dotted(old.get(key), new[key], f"{path}.{key}")
-    else:
-        yield path, new
-
-
-def _at(config: object, path: str) -> object:
-    for key in path.split("."):
-        items = dict(enumerate(config)) if isinstance(config, list) else config
-        config = (
-            {str(name): one for name, one in items.items()}.get(key)
-            if isinstance(items, dict)
-            else None
-        )
-    return config
-
-
-@patch(
-    "allennlp.common.params",
-    reason="a nested --overrides was merged up to AllenNLP 2.7, and now silently drops other keys",
-)
-def nested_overrides(module: ModuleType) -> None:
-    @around(module, "with_overrides")
-    def with_overrides(
-        original_function: Original,
-        /,
-        original: object,
-        overrides_dict: Mapping[str, object],
-        prefix: str = "",
-    ) -> object:
-        for path, new in () if prefix else overrides_dict.items():
-            if dropped := list(_dropped(_at(original, path), new, path)):
-                dotted = json.dumps(dict(_dotted(_at(original, path), new, path)), default=str)
-                logger.warning(
-                    f"The override of '{path}' replaces that whole object, and so drops "
-                    f"{', '.join(dropped)}. To keep them, write --overrides '{dotted}'."
-                )
-        return original_function(original, overrides_dict, prefix)
-
-
-@patch(
-    "allennlp.modules.conditional_random_field.conditional_random_field",
-    reason="the CRF's two likelihoods have had the argument `transitions` only since 2.10",
-)
-def crf_without_transitions(module: ModuleType) -> None:
-    crf = module.ConditionalRandomField
-    counts = {"_input_likelihood": 3, "_joint_likelihood": 4}
-
-    def add_transitions(
-        original: Original, self: "nn.Module", *args: object, **keys: object
-    ) -> object:
-        if len(args) + len(keys) < counts[original.__name__] and "transitions" not in keys:
-            if args:
-                return original(self, args[0], self.transitions, *args[1:], **keys)
-            keys["transitions"] = self.transitions
-        return original(self, *args, **keys)
-
-    def drop_transitions(
-        original: Original, self: "nn.Module", *args: object, **keys: object
-    ) -> object:
-        is_new_call = len(args) > 1 and args[1] is self.transitions
-        return original(self, *(args[:1] + args[2:] if is_new_call else args), **keys)
-
-    def adapt_overrides(kind: type, **keys: object) -> None:
-        super(crf, kind).__init_subclass__(**keys)
-        for name in counts.keys() & vars(kind).keys():
-            if "transitions" not in inspect.signature(vars(kind)[name]).parameters:
-                around(kind, name)(drop_transitions)
-
-    for name in counts:
-        around(crf, name)(add_transitions)
-    crf.__init_subclass__ = classmethod(adapt_overrides)
