@@ -20,8 +20,10 @@ _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26
 
 
 def _apply(settings: dict[int, int]) -> None:
+    libc = ctypes.CDLL(None)
     for option, value in settings.items():
-        ctypes.CDLL(None).mallopt(option, value)
+        libc.mallopt(option, value)
+    libc.malloc_trim(0)  # what the work before has freed
 
 
 @contextmanager
@@ -36,4 +38,3 @@ def tuned_for(transformers: list[PreTrainedModel]) -> Iterator[None]:
         yield
     finally:
         _apply(_USUAL)
-        ctypes.CDLL(None).malloc_trim(0)
