@@ -17,6 +17,7 @@ from allennlp.common import Params, Tqdm, plugins
 from allennlp.data import DataLoader, DatasetReader, Vocabulary
 from allennlp.models import Model
 from allennlp.training import Checkpointer, GradientDescentTrainer
+from allennlp.training.callbacks import ConfidenceChecksCallback
 
 from allennlp_compat import old_keys
 from allennlp_compat.patch import replaced
@@ -114,6 +115,9 @@ class Trial:
         def build() -> bool:
             run = TrainModel.from_params(config.duplicate(), serialization_dir=folder, local_rank=0)
             if isinstance(run.trainer, GradientDescentTrainer):
+                for callback in run.trainer._callbacks:
+                    if isinstance(callback, ConfidenceChecksCallback):
+                        callback.on_start(run.trainer)
                 batch = next(iter(run.trainer.data_loader))
                 run.trainer.batch_outputs(batch, for_training=True)["loss"].backward()
             return True

@@ -68,3 +68,11 @@ def test_a_config_that_does_not_start(text, fix, capsys):
     Path("config.jsonnet").write_text(text)
     assert trial.report("config.jsonnet", [], "") == 1
     assert fix in capsys.readouterr().out
+
+
+def test_the_confidence_check_that_would_stop_the_run_is_an_obstacle(capsys):
+    Path("config.json").write_text(
+        json.dumps(runs.classifier_config({"trainer": {"optimizer": "adam"}}, "albert"))
+    )
+    assert trial.report("config.json", [], "") == 1
+    assert "run_confidence_checks" in capsys.readouterr().out
