@@ -76,6 +76,17 @@ def _describe(error: BaseException) -> str:
     return "\n".join(lines)
 
 
+def _run_a_batch(trainer: GradientDescentTrainer) -> None:
+    """Under the confidence check, which would stop the run after its first batch."""
+    checks = [one for one in trainer._callbacks if isinstance(one, ConfidenceChecksCallback)]
+    for check in checks:
+        check.on_start(trainer)
+    batch = next(iter(trainer.data_loader))
+    trainer.batch_outputs(batch, for_training=True)["loss"].backward()
+    for check in checks:
+        check.on_batch(trainer, [batch], [], {}, epoch=0, batch_number=1, is_training=True)
+
+
 class Trial:
     def __init__(self) -> None:
         #: Each obstacle, and the step that first met it.
@@ -115,11 +126,7 @@ class Trial:
         def build() -> bool:
             run = TrainModel.from_params(config.duplicate(), serialization_dir=folder, local_rank=0)
             if isinstance(run.trainer, GradientDescentTrainer):
-                for callback in run.trainer._callbacks:
-                    if isinstance(callback, ConfidenceChecksCallback):
-                        callback.on_start(run.trainer)
-                batch = next(iter(run.trainer.data_loader))
-                run.trainer.batch_outputs(batch, for_training=True)["loss"].backward()
+                _run_a_batch(run.trainer)
             return True
 
         for key in ("random_seed", "numpy_seed", "pytorch_seed", "include_in_archive"):

@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from allennlp.data import Vocabulary
+from allennlp.models import BasicClassifier
 
 from allennlp_compat import trial
 from tests import runs
@@ -70,9 +73,17 @@ def test_a_config_that_does_not_start(text, fix, capsys):
     assert fix in capsys.readouterr().out
 
 
+class Normalized(BasicClassifier):
+    """A bias before a norm is what the check objects to."""
+
+    def __init__(self, vocab: Vocabulary, **keys):
+        super().__init__(vocab, **keys)
+        self._classification_layer = torch.nn.Sequential(
+            self._classification_layer, torch.nn.BatchNorm1d(self._num_labels)
+        )
+
+
 def test_the_confidence_check_that_would_stop_the_run_is_an_obstacle(capsys):
-    Path("config.json").write_text(
-        json.dumps(runs.classifier_config({"trainer": {"optimizer": "adam"}}, "albert"))
-    )
-    assert trial.report("config.json", [], "") == 1
+    config = saved({"model.type": f"{__name__}.Normalized", "trainer": {"optimizer": "adam"}})
+    assert trial.report(config, [], "") == 1
     assert "run_confidence_checks" in capsys.readouterr().out
