@@ -129,7 +129,13 @@ class Trial:
                 _run_a_batch(run.trainer)
             return True
 
-        for key in ("random_seed", "numpy_seed", "pytorch_seed", "include_in_archive"):
+        for key in (
+            "random_seed",
+            "numpy_seed",
+            "pytorch_seed",
+            "evaluation",
+            "include_in_archive",
+        ):
             config.params.pop(key, None)  # `allennlp train` takes these itself
         return bool(self._attempt("building the run", build))
 

@@ -48,7 +48,7 @@ def test_it_lists_every_obstacle_with_its_fix():
 
 
 def test_a_config_that_works_leaves_nothing_behind(capsys):
-    config = saved({"random_seed": 1, "trainer.cuda_device": 0})
+    config = saved({"random_seed": 1, "evaluation": {}, "trainer.cuda_device": 0})
     before = set(Path().iterdir())
     assert trial.report(config, [], "") == 0
     assert "Nothing stands in the way" in capsys.readouterr().out
