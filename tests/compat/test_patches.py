@@ -176,7 +176,7 @@ def test_sparse_gradients_are_clipped():
 
 def test_the_tensor_cache_reads_what_it_wrote():
     cache = TensorCache("cache")
-    cache["ids"] = IDS
+    cache["ids"] = IDS.clone()  # a tensor that is still alive would not be read from the file
     assert torch.equal(cache["ids"], IDS)
 
 
