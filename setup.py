@@ -17,7 +17,7 @@ HOST_REQUIREMENTS = [
     "h5py>=3.6.0",
     "huggingface-hub>=0.0.16",
     "jsonnet>=0.10.0; sys_platform != 'win32'",
-    "jsonnet>=0.21.0; sys_platform == 'win32'",  # the first with a wheel for Windows
+    "jsonnet>=0.21.0; sys_platform == 'win32'",  # it has a wheel for Windows
     "lmdb>=1.2.1",
     "more-itertools>=8.12.0",
     "nltk>=3.6.5",

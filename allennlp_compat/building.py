@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Callable, ContextManager, Iterator
 
+from allennlp_compat.patch import Original, holding, wrapped
+
 # For a script or a test suite that is all old code, and calls its constructors itself.
 _IS_ALWAYS = os.environ.get("ALLENNLP_COMPAT") == "all"
 _is_building: ContextVar[bool] = ContextVar("is_building", default=_IS_ALWAYS)
@@ -19,23 +21,27 @@ class _Changes:
     """They are in place while any thread builds."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, _Change] = {}
-        self._lock, self._stack, self._builders = threading.RLock(), ExitStack(), 0
-        self._in_place: set[str] = set()
+        self._changes: list[_Change] = []
+        self._lock, self._stack, self._builders = threading.RLock(), ExitStack(), int(_IS_ALWAYS)
+
+    def add(self, change: _Change) -> None:
+        with self._lock:
+            self._changes.append(change)
+            if self._builders:
+                self._stack.enter_context(change())
 
     def __enter__(self) -> None:
         with self._lock:
             self._builders += 1
-            for name in self.by_name.keys() - self._in_place:
-                self._in_place.add(name)
-                self._stack.enter_context(self.by_name[name]())
+            if self._builders == 1:
+                for change in self._changes:
+                    self._stack.enter_context(change())
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._builders -= 1
             if not self._builders:
                 self._stack.close()
-                self._in_place.clear()
 
 
 _CHANGES = _Changes()
@@ -43,9 +49,11 @@ _CHANGES = _Changes()
 
 def while_building(change: _Change) -> None:
     """List a change, as a function that gives the context in which it holds."""
-    _CHANGES.by_name[change.__qualname__] = change
-    if _IS_ALWAYS:
-        _CHANGES.__enter__()  # and never left
+    _CHANGES.add(change)
+
+
+def wrap_while_building(owner: type, name: str, wrapper: Original) -> None:
+    while_building(lambda: wrapped(owner, name, wrapper))
 
 
 def is_building() -> bool:
@@ -53,21 +61,12 @@ def is_building() -> bool:
 
 
 @contextmanager
-def flagged(flag: ContextVar[bool], value: bool) -> Iterator[None]:
-    token = flag.set(value)
-    try:
-        yield
-    finally:
-        flag.reset(token)
-
-
-@contextmanager
 def old_defaults() -> Iterator[None]:
     """Models and tokenizers that are made in here behave as those of transformers 4.20 did."""
-    with _CHANGES, flagged(_is_building, True):
+    with _CHANGES, holding(_is_building, True):
         yield
 
 
 def todays_defaults() -> ContextManager[None]:
     """For code that is written for today's libraries, though AllenNLP builds it."""
-    return flagged(_is_building, False)
+    return holding(_is_building, False)

@@ -1,18 +1,19 @@
 """Config keys and type names of AllenNLP's earlier releases, and what has taken their place."""
 
 import logging
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import (
     Any,
     Callable,
     Collection,
-    Iterator,
+    ContextManager,
     Mapping,
     MutableMapping,
     NamedTuple,
     Optional,
 )
+
+from allennlp_compat.patch import holding
 
 logger = logging.getLogger(__name__)
 
@@ -134,14 +135,9 @@ GONE_TYPES = {
 _refusals: ContextVar[Optional[list[str]]] = ContextVar("refusals", default=None)
 
 
-@contextmanager
-def collecting_refusals(refusals: list[str]) -> Iterator[None]:
+def collecting_refusals(refusals: list[str]) -> ContextManager[None]:
     """A refused key is then noted and left out, so that one try finds them all."""
-    token = _refusals.set(refusals)
-    try:
-        yield
-    finally:
-        _refusals.reset(token)
+    return holding(_refusals, refusals)
 
 
 def _refuse(message: str) -> None:

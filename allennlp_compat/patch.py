@@ -2,13 +2,15 @@
 
 import functools
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Callable, Iterator, Mapping, TypeVar
+from typing import Any, Callable, Iterator, Mapping, TypeVar, Union
 
 Change = Callable[[ModuleType], None]
 #: A library's function, with arguments that a wrapper mostly passes on unread.
 Original = Callable[..., Any]
+_Value = TypeVar("_Value")
 _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
 
@@ -65,8 +67,10 @@ def around(owner: Any, name: str) -> Callable[[_Wrapper], _Wrapper]:
 
 
 @contextmanager
-def wrapped(owner: type, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
-    """`around` for a while, on a class that itself defines the method."""
+def wrapped(
+    owner: Union[type, ModuleType], name: str, wrapper: Callable[..., object]
+) -> Iterator[None]:
+    """`around` for a while, on a class or a module that itself defines the function."""
     original = vars(owner)[name]
     around(owner, name)(wrapper)
     ours = vars(owner)[name]
@@ -93,3 +97,12 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def holding(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -33,7 +33,7 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training import util as training_util
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
-from allennlp_compat.patch import Original, around, replaced
+from allennlp_compat.patch import Original, around, replaced, wrapped
 from allennlp_finetune import console, remote_code, run_config
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.exporting import archiving
@@ -91,11 +91,8 @@ class Wrap:
     def replaced_by(self, value: object) -> ContextManager[None]:
         return replaced(self._owner, self._name, value)
 
-    @contextmanager
-    def scoped(self, wrapper: Original) -> Iterator[None]:
-        with self.replaced_by(vars(self._owner)[self._name]):
-            self(wrapper)
-            yield
+    def scoped(self, wrapper: Original) -> ContextManager[None]:
+        return wrapped(self._owner, self._name, wrapper)
 
 
 # Building a run

@@ -40,8 +40,8 @@ def register(
             )
         if base is Subcommand:
             # A command knows only one name, and `--help` lists every command.
-            twin = type(component.__name__, (component,), {"__module__": component.__module__})
             if is_taken or own_name in sys.argv[1:2]:
+                twin = type(component.__name__, (component,), {"__module__": component.__module__})
                 base.register(own_name, exist_ok=True)(twin)
         else:
             base.register(own_name, constructor=constructor, exist_ok=True)(component)

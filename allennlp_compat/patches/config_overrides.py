@@ -3,12 +3,9 @@
 import json
 import logging
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterator, Mapping
+from typing import Iterator, Mapping
 
 from allennlp_compat.patch import Original, around, patch
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +53,9 @@ def nested_overrides(module: ModuleType) -> None:
         prefix: str = "",
     ) -> object:
         for path, new in () if prefix else overrides_dict.items():
-            if dropped := list(_dropped(_at(original, path), new, path)):
-                dotted = json.dumps(dict(_dotted(_at(original, path), new, path)), default=str)
+            old = _at(original, path)
+            if dropped := list(_dropped(old, new, path)):
+                dotted = json.dumps(dict(_dotted(old, new, path)), default=str)
                 logger.warning(
                     f"The override of '{path}' replaces that whole object, and so drops "
                     f"{', '.join(dropped)}. To keep them, write --overrides '{dotted}'."

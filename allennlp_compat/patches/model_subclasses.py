@@ -5,12 +5,12 @@ fill all its tensors in `_init_weights`. An older class would crash, or keep uni
 """
 
 import inspect
-from contextlib import contextmanager
+import itertools
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterable, Iterator
+from typing import TYPE_CHECKING, Iterable
 
-from allennlp_compat.building import is_building, while_building
-from allennlp_compat.patch import Original, add_missing, around, patch, wrapped
+from allennlp_compat.building import is_building, wrap_while_building
+from allennlp_compat.patch import Original, add_missing, around, patch
 from allennlp_compat.patches.transformers_models import model_class
 
 if TYPE_CHECKING:
@@ -31,9 +31,11 @@ def _calls(kinds: Iterable[type]) -> set[str]:
 
 def _is_old(kind: type) -> bool:
     """Outside a config, only a class that ends in `init_weights`, or never calls `post_init`."""
+    if not _is_custom(kind):
+        return False
     own = _calls(filter(_is_custom, kind.__mro__))
     is_unfinished = "post_init" not in (own if "init_weights" in own else _calls(kind.__mro__))
-    return _is_custom(kind) and (is_building() or is_unfinished)
+    return is_building() or is_unfinished
 
 
 def _declare_ties(model: "PreTrainedModel") -> None:
@@ -83,12 +85,7 @@ def old_model_subclasses(module: ModuleType) -> None:
     import torch
 
     add_missing(model_class(), {"all_tied_weights_keys": _LatePostInit()})
-
-    @while_building
-    @contextmanager
-    def change() -> Iterator[None]:
-        with wrapped(model_class(), "post_init", _post_init):
-            yield
+    wrap_while_building(model_class(), "post_init", _post_init)
 
     @around(model_class(), "get_init_context")
     def with_values(
@@ -108,6 +105,6 @@ def old_model_subclasses(module: ModuleType) -> None:
     def keep_values(
         original: Original, model: "PreTrainedModel", *args: object, **keys: object
     ) -> None:
-        tensors = (*model.parameters(), *model.buffers())
+        tensors = itertools.chain(model.parameters(), model.buffers())
         if not _is_old(type(model)) or any(tensor.is_meta for tensor in tensors):
             original(model, *args, **keys)

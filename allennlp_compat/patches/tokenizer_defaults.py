@@ -1,20 +1,18 @@
 """What tokenizers did in transformers 4.20. Only one that AllenNLP builds is changed."""
 
 import functools
-from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterable, Iterator, Mapping, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Iterable, Mapping, Optional, Sequence, Union
 
-from allennlp_compat.building import is_building, todays_defaults, while_building
-from allennlp_compat.patch import Original, around, patch, wrapped
-from allennlp_compat.patches.transformers_tokenizers import base_class
+from allennlp_compat.building import is_building, todays_defaults, wrap_while_building
+from allennlp_compat.patch import Original, around, patch
+from allennlp_compat.patches.transformers_tokenizers import ENCODING_ARGUMENTS, base_class
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _Text = Union[str, Sequence[str], Sequence[int]]
-_POSITIONAL = ("add_special_tokens", "padding", "truncation", "max_length", "stride")
 _SPACING = ("is_split_into_words", "add_prefix_space")
 
 
@@ -71,7 +69,7 @@ def _slow_encode_plus(
     **keys: object,
 ) -> "BatchEncoding":
     """A slow tokenizer took a list for the tokens, or the ids, of one sequence."""
-    keys.update(zip(_POSITIONAL, args))
+    keys.update(zip(ENCODING_ARGUMENTS, args))
     if keys.get("return_offsets_mapping"):  # only a fast one has them
         return tokenizer(text, text_pair, **keys)
     ids = [None if one is None else _ids(tokenizer, one, keys) for one in (text, text_pair)]
@@ -155,12 +153,8 @@ def _is_new() -> bool:
 def old_tokenizer_defaults(module: ModuleType) -> None:
     from transformers import AutoTokenizer
 
-    @while_building
-    @contextmanager
-    def change() -> Iterator[None]:
-        with wrapped(AutoTokenizer, "from_pretrained", _load_as_before):
-            with wrapped(base_class(), "from_pretrained", _load_as_before):
-                yield
+    for owner in (AutoTokenizer, base_class()):
+        wrap_while_building(owner, "from_pretrained", _load_as_before)
 
 
 @patch(

@@ -2,13 +2,12 @@
 
 import importlib
 import inspect
-from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any
 
-from allennlp_compat.building import flagged, is_building, old_defaults, while_building
-from allennlp_compat.patch import Original, add_missing, around, patch, wrapped
+from allennlp_compat.building import is_building, old_defaults, wrap_while_building
+from allennlp_compat.patch import Original, add_missing, around, holding, patch
 from allennlp_compat.patches.stored_weights import stale_buffers
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ def _build_as_before(original: Original, *args: object, **kwargs: object) -> obj
         kwargs["dtype" if is_renamed else "torch_dtype"] = torch.float32
     # The newer kernel returns no attention weights, whatever `output_attentions` says.
     kwargs.setdefault("attn_implementation", "eager")
-    with flagged(_is_loading, True):
+    with holding(_is_loading, True):
         result = original(*args, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
     for parameter in model.parameters():
@@ -96,14 +95,6 @@ def _resize_as_before(original: Original, *args: object, **kwargs: object) -> ob
     return original(*args, **kwargs)
 
 
-_OLD_DEFAULTS: dict[str, Original] = {
-    "from_pretrained": _build_as_before,
-    "_from_config": _build_as_before,
-    "__init__": _construct_as_before,
-    "resize_token_embeddings": _resize_as_before,
-}
-
-
 @patch(
     "allennlp.common.from_params",
     reason="transformers now keeps half precision, skips reinit_modules, returns no attention "
@@ -111,13 +102,10 @@ _OLD_DEFAULTS: dict[str, Original] = {
     needed=_defaults_have_changed,
 )
 def old_model_defaults(module: ModuleType) -> None:
-    @while_building
-    @contextmanager
-    def change() -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, wrapper in _OLD_DEFAULTS.items():
-                stack.enter_context(wrapped(model_class(), name, wrapper))
-            yield
+    wrap_while_building(model_class(), "from_pretrained", _build_as_before)
+    wrap_while_building(model_class(), "_from_config", _build_as_before)
+    wrap_while_building(model_class(), "__init__", _construct_as_before)
+    wrap_while_building(model_class(), "resize_token_embeddings", _resize_as_before)
 
 
 @patch(

@@ -11,6 +11,9 @@ from allennlp_compat.patch import add_missing, patch
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
+#: Those that may follow the two texts without their names.
+ENCODING_ARGUMENTS = ("add_special_tokens", "padding", "truncation", "max_length", "stride")
+
 
 def base_class() -> Any:
     return importlib.import_module("transformers.tokenization_utils_base").PreTrainedTokenizerBase
@@ -20,8 +23,7 @@ def _encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwar
     if not isinstance(text, str) and not kwargs.get("is_split_into_words"):
         # Calling the tokenizer would take a list for a batch, and return another shape.
         raise TypeError("encode_plus takes a string, or words with is_split_into_words=True.")
-    names = ("add_special_tokens", "padding", "truncation", "max_length", "stride")
-    return self(text, text_pair, **dict(zip(names, args)), **kwargs)
+    return self(text, text_pair, **dict(zip(ENCODING_ARGUMENTS, args)), **kwargs)
 
 
 def _batch_encode_plus(self: Any, batch_text_or_text_pairs: Sequence[Any], **kwargs: Any) -> Any:

@@ -103,11 +103,12 @@ class FsdpAccelerator(CheckedKeys, DdpAccelerator):
             lambda: getattr(model, "reloadable", Reloadable()).names_in(model)
         )
         fix_anatomy(model, anatomy)
-        _check_one_dtype(model, blocks_to_shard(model, anatomy))
+        blocks = blocks_to_shard(model, anatomy)
+        _check_one_dtype(model, blocks)
         empty = empty_copy(fill(model, lambda _, old: torch.empty_like(old, device="meta")))
 
         mesh = device_mesh.init_device_mesh(self.cuda_device.type, (self.world_size,))
-        for module in [*blocks_to_shard(model, anatomy), model]:
+        for module in [*blocks, model]:
             # Left gathered, the root would miss a thaw or a swap of weights after a validation.
             fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
         # FSDP has given it a class of its own, and the checks ask whose model it is.
