@@ -102,7 +102,10 @@ OLD_KEYS: dict[str, dict[str, OldKey]] = {
     },
     "allennlp.data.dataset_readers.dataset_reader.DatasetReader": {
         "lazy": OldKey(
-            "1.5", "Remove it. To read lazily, set the data loader's 'max_instances_in_memory'."
+            "1.5",
+            "If it was true, replace it with 'max_instances_in_memory': 10000, or another size, in "
+            "the data loader. Otherwise the data is read only once, and a reader that samples at "
+            "random gives the same samples in every epoch. If it was false, remove it.",
         ),
         "cache_directory": OldKey("1.5", "Remove it; instances are no longer cached."),
         "manual_multi_process_sharding": OldKey("1.5", "Use 'manual_multiprocess_sharding'."),

@@ -25,6 +25,10 @@ _TANGO = Gone("Tango is now the package ai2-tango.")
 _CALLBACK = Gone("Subclass allennlp.training.TrainerCallback, and list it in 'callbacks'.")
 _TENSORBOARD = Gone("Use allennlp.training.callbacks.TensorBoardCallback ('tensorboard').")
 _DATASET = Gone("A reader now yields its instances, and allennlp.data.DataLoader holds them.")
+_LAZY_DATASET = Gone(
+    "A reader now yields its instances, and allennlp.data.DataLoader holds them. To read them "
+    "anew in each epoch, set its 'max_instances_in_memory'."
+)
 _BEAMS = Gone("Use the arguments of a model's `generate`, such as `num_beams`.")
 _DATASETS = Gone("Read the data with a DatasetReader, or with the package `datasets`.")
 _OLD_MODEL = Gone("transformers has dropped this model. Use transformers 4.57, or another model.")
@@ -69,7 +73,8 @@ _ALLENNLP: dict[str, dict[str, Union[str, Gone]]] = {
     },
     "allennlp.data(.dataloader|.dataset_readers(.dataset_reader)?)?": {
         "PyTorchDataLoader": Gone("Use allennlp.data.data_loaders.MultiProcessDataLoader."),
-        "Allennlp(Lazy)?Dataset": _DATASET,
+        "AllennlpDataset": _DATASET,
+        "AllennlpLazyDataset": _LAZY_DATASET,
     },
     r"allennlp.data.(dataloader|data_loaders.\w*data_loader)": {
         "allennlp_collate|DataLoader|TensorDict|Batch|DatasetReader": "allennlp.data",

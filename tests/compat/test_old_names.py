@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+import re
 from pathlib import Path
 
 import numpy
@@ -11,8 +12,10 @@ import torch
 from allennlp.commands.subcommand import Subcommand
 from allennlp.common import Params, Registrable
 from allennlp.common.checks import ConfigurationError
-from allennlp.data import DataLoader, DatasetReader
+from allennlp.data import DataLoader, DatasetReader, Instance, Vocabulary
+from allennlp.data.data_loaders import MultiProcessDataLoader
 from allennlp.data.dataset_readers import SequenceTaggingDatasetReader
+from allennlp.data.fields import MetadataField
 from allennlp.fairness import AssociationWithoutGroundTruth
 from allennlp.modules import ConditionalRandomField
 from allennlp.training import Checkpointer
@@ -258,6 +261,25 @@ class TestKeys:
                 self.is_lazy = lazy
 
         assert Reader.from_params(Params({"lazy": True})).is_lazy
+
+    def test_the_advice_for_lazy_keeps_a_reader_sampling_in_each_epoch(self):
+        class Sampler(DatasetReader):
+            def _read(self, file_path):
+                yield Instance({"drawn": MetadataField(torch.rand(1).item())})
+
+        def two_epochs(**keys):
+            loader = MultiProcessDataLoader(Sampler(), "", batch_size=1, quiet=True, **keys)
+            loader.index_with(Vocabulary.empty())
+            return {batch["drawn"][0] for _ in range(2) for batch in loader}
+
+        with pytest.raises(ConfigurationError, match="samples at random") as refusal:
+            Sampler.from_params(Params({"lazy": True}))
+        key, value = re.search(r"replace it with '(\w+)': (\d+)", str(refusal.value)).groups()
+        assert len(two_epochs()) == 1 and len(two_epochs(**{key: int(value)})) == 2
+
+    def test_the_lazy_dataset_has_the_same_advice(self):
+        with pytest.raises(ImportError, match="max_instances_in_memory"):
+            imported("allennlp.data.AllennlpLazyDataset")
 
     def test_lazy_in_first_place_is_not_taken_for_one_instance(self):
         with pytest.raises(ConfigurationError, match="max_instances_in_memory"):
