@@ -92,7 +92,7 @@ def _describe_environment() -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m allennlp_compat", description=__doc__)
-    parser.add_argument("config", nargs="?", help="a training config, which is built and not run")
+    parser.add_argument("config", nargs="?", help="a training config, which is tried for one step")
     parser.add_argument("--include-package", action="append", default=[], metavar="PACKAGE")
     parser.add_argument("-o", "--overrides", default="", help="as for `allennlp train`")
     args = parser.parse_args()

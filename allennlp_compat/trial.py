@@ -1,13 +1,10 @@
-"""Tries a project's imports and builds its config, to list what stands in the way."""
+"""Tries a project's imports, its config and a training step, to list what stands in the way."""
 
 import importlib
 import logging
-import os
 import pkgutil
-import re
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Callable, Optional, Sequence, TypeVar
 
@@ -17,74 +14,13 @@ from allennlp.common import Params, Tqdm, plugins
 from allennlp.data import DataLoader, DatasetReader, Vocabulary
 from allennlp.models import Model
 from allennlp.training import Checkpointer, GradientDescentTrainer
-from allennlp.training.callbacks import ConfidenceChecksCallback
 
-from allennlp_compat import old_keys
+from allennlp_compat import old_keys, trial_step
+from allennlp_compat.block_calls import BlockCalls
+from allennlp_compat.diagnosis import describe
 from allennlp_compat.patch import replaced
 
 _Built = TypeVar("_Built")
-_LIBRARIES = (
-    "allennlp",
-    "allennlp_compat",
-    "allennlp_finetune",
-    "cached_path",
-    "torch",
-    "tqdm",
-    "transformers",
-)
-#: A pattern in an error, and the fix, for errors that do not give their own.
-_FIXES = {
-    r"No module named 'allennlp_models": "pip install --no-deps allennlp-models==2.10.1",
-    r"No module named '(allennlp|torch|transformers|numpy)\.": (
-        r"\1 has no such module now. Look for it in its release notes."
-    ),
-    r"No module named '(\w+)": (
-        r"pip install the package that has \1 (with --no-deps if it requires allennlp), "
-        "or put it on PYTHONPATH."
-    ),
-    r"cannot import name '(\w+)' from '(\w+)": (
-        r"\2 has no \1 now. Remove the import, or look for it in the release notes."
-    ),
-    r"undefined external variable: (\w+)": r"Set the environment variable \1.",
-    r"^SystemExit": "Put the script's work under `if __name__ == '__main__'`, or move it out.",
-    r"not in acceptable choices": "Correct the type, or name its package with --include-package.",
-    r"Extra parameters passed": "Correct or remove those keys.",
-    r'key "(\w+)" is required': r"Add '\1'.",
-    r"only supports boolean masks|condition to be a boolean": "Make the mask with .bool().",
-    r"Can't find model '(\w+)'": r"python -m spacy download \1",
-    r"file .* not found|No such file": "Correct the path. A relative one starts in this folder.",
-}
-
-
-def _describe(error: BaseException) -> str:
-    while error.__cause__ is not None and "Failed to construct argument" in str(error):
-        error = error.__cause__
-    lines = [f"{type(error).__name__}: {str(error).strip()}"]
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package, file = (
-            frame.f_globals.get("__name__", "").partition(".")[0],
-            frame.f_code.co_filename,
-        )
-        is_standard = (
-            file.startswith(("<", os.path.dirname(os.__file__))) and "-packages" not in file
-        )
-        if package not in (*_LIBRARIES, "__main__") and not is_standard:
-            lines.append(f"At {file}:{number}")
-            break
-    matches = ((re.search(pattern, lines[0]), fix) for pattern, fix in _FIXES.items())
-    lines += [f"Fix: {match.expand(fix)}" for match, fix in matches if match][:1]
-    return "\n".join(lines)
-
-
-def _run_a_batch(trainer: GradientDescentTrainer) -> None:
-    """Under the confidence check, which would stop the run after its first batch."""
-    checks = [one for one in trainer._callbacks if isinstance(one, ConfidenceChecksCallback)]
-    for check in checks:
-        check.on_start(trainer)
-    batch = next(iter(trainer.data_loader))
-    trainer.batch_outputs(batch, for_training=True)["loss"].backward()
-    for check in checks:
-        check.on_batch(trainer, [batch], [], {}, epoch=0, batch_number=1, is_training=True)
 
 
 class Trial:
@@ -92,6 +28,7 @@ class Trial:
         #: Each obstacle, and the step that first met it.
         self.obstacles: dict[str, str] = {}
         self.notes: list[str] = []
+        self.has_stepped = False
 
     def _attempt(self, step: str, work: Callable[[], _Built]) -> Optional[_Built]:
         refusals: list[str] = []
@@ -99,7 +36,7 @@ class Trial:
             with old_keys.collecting_refusals(refusals):
                 return work()
         except (Exception, SystemExit) as error:
-            refusals.append(_describe(error))
+            refusals.append(describe(error))
             return None
         finally:
             for refusal in refusals:
@@ -122,12 +59,11 @@ class Trial:
             if trainer.pop("use_amp", False) | (trainer.pop("cuda_device", -1) not in (-1, None)):
                 self.notes.append("There is no GPU here, so the config is built for the CPU.")
 
-    def _build_whole(self, config: Params, folder: str) -> bool:
-        def build() -> bool:
-            run = TrainModel.from_params(config.duplicate(), serialization_dir=folder, local_rank=0)
-            if isinstance(run.trainer, GradientDescentTrainer):
-                _run_a_batch(run.trainer)
-            return True
+    def _build_whole(self, config: Params, folder: str) -> Optional[TrainModel]:
+        def build() -> TrainModel:
+            return TrainModel.from_params(
+                config.duplicate(), serialization_dir=folder, local_rank=0
+            )
 
         for key in (
             "random_seed",
@@ -137,7 +73,30 @@ class Trial:
             "include_in_archive",
         ):
             config.params.pop(key, None)  # `allennlp train` takes these itself
-        return bool(self._attempt("building the run", build))
+        if isinstance(trainer := config.params.get("trainer"), dict):
+            if trainer.get("validate_first") is True:
+                trainer["validate_first"] = False  # the step comes first, and then one batch
+        return self._attempt("building the run", build)
+
+    def _take_a_step(self, trainer: object) -> None:
+        if not isinstance(trainer, GradientDescentTrainer):
+            self.notes.append("This trainer is no GradientDescentTrainer, so no step was tried.")
+            return
+        calls = BlockCalls()
+
+        def work(step: Callable[[GradientDescentTrainer], None]) -> bool:
+            with calls.watched():
+                step(trainer)
+            return True
+
+        if self._attempt("a training step", lambda: work(trial_step.train)):
+            self._attempt("a validation batch", lambda: work(trial_step.validate))
+        trial_step.close_logs(trainer)
+        self.has_stepped = True
+        # Also after a crash, which may be no more than their result.
+        for finding in calls.obstacles():
+            self.obstacles.setdefault(str(finding), "calling into transformers")
+        self.notes += map(str, calls.doubts())
 
     def _build_parts(self, config: Params, folder: str) -> None:
         """Each by itself, so that the first obstacle does not hide the others."""
@@ -189,8 +148,10 @@ class Trial:
             self.notes.append("A type may be unknown only because its module failed to import.")
         self._without_devices(config)
         with tempfile.TemporaryDirectory() as folder:
-            if not self._build_whole(config, folder):
+            if (run := self._build_whole(config, folder)) is None:
                 self._build_parts(config, folder)
+            else:
+                self._take_a_step(run.trainer)
 
 
 class _Notes(logging.Handler):
@@ -212,13 +173,18 @@ def report(config_file: str, packages: Sequence[str], overrides: str) -> int:
         ):
             trial.run(config_file, packages, overrides)
     for note in dict.fromkeys(trial.notes):
-        print(f"Note: {note}")
+        print("Note: " + note.replace("\n", "\n   "))
     for number, (obstacle, step) in enumerate(trial.obstacles.items(), 1):
         print(f"\n{number}. {step}\n   " + obstacle.replace("\n", "\n   "))
     if trial.obstacles:
         print(
             f"\nObstacles: {len(trial.obstacles)}. Others may lie behind them, so run this again."
         )
+    elif trial.has_stepped:
+        print(
+            "Nothing stands in the way of a training step and a validation batch. "
+            "Code that they do not reach was not tried."
+        )
     else:
-        print("Nothing stands in the way: the config builds, and a batch runs forward and back.")
+        print("The config builds.")
     return 1 if trial.obstacles else 0

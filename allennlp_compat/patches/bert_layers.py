@@ -72,7 +72,7 @@ def _adapt(parent: "nn.Module", name: str, child: "nn.Module") -> None:
             module.register_forward_hook(_return_tuple, with_kwargs=True)
 
 
-def _layers_return_tensors() -> bool:
+def layers_return_tensors() -> bool:
     layer = importlib.import_module("transformers.models.bert.modeling_bert").BertLayer
     return "output_attentions" not in inspect.signature(layer.forward).parameters
 
@@ -80,7 +80,7 @@ def _layers_return_tensors() -> bool:
 @patch(
     "allennlp.common.from_params",
     reason="BERT's layers now return a tensor, so `layer(x)[0]` silently takes the first row",
-    needed=_layers_return_tensors,
+    needed=layers_return_tensors,
 )
 def bert_layers_return_tuples(module: ModuleType) -> None:
     @while_building
