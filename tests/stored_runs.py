@@ -1,0 +1,85 @@
+"""Records runs for tests/fixtures: `python -m tests.stored_runs FOLDER`, on the release to store.
+
+Each run keeps its archive, what that predicts, a checkpoint from inside its second epoch, and the
+weights that it ended with. SGD keeps another processor's rounding small.
+"""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tests import conftest, runs, tiny  # noqa: F401  (conftest sets the environment)
+
+POINT = "e1_b2"
+TRAINER = {
+    "type": "finetune",
+    "num_epochs": 2,
+    "cuda_device": -1,
+    "optimizer": {"type": "sgd"},
+    "checkpointer": {"save_every_num_batches": 2, "keep_most_recent_by_count": None},
+}
+TAGS = {"cat": "B-PET", "dog": "E-PET", "bird": "S-PET", "hill.": "S-PLACE"}
+REQUESTS = {
+    "unshuffled": {"text": "the cat [SEP] dog"},
+    "repeats": {"prompt": "the cat"},
+    "regression": {"text": "the cat dog"},
+    "tagger": {"text": "the cat dog, bird flew on hill. the tree\n\nred cat"},
+}
+
+
+def records(kind):
+    for number, text in enumerate(tiny.sentences(24, shortest=3, longest=6)):
+        words = text.replace("hill", "hill.").split()
+        if kind == "tagger":
+            yield {"tokens": words, "tags": [TAGS.get(word, "O") for word in words]}
+        elif kind == "regression":
+            yield {"text": text, "label": len(words) / 2}
+        elif kind == "unshuffled":
+            yield {"text": f"{text} [SEP]", "label": ["Pet", "pet", "other"][number // 8]}
+        else:
+            yield {"prompt": " ".join(words[:1]), "completion": " cat <stop>" * (number % 5 > 0)}
+
+
+def config_of(kind):
+    """With paths relative to the fixture's folder."""
+    name = {"repeats": "lm", "tagger": "tagger"}.get(kind, "classifier")
+    keys = {"type": f"transformer_{name}", "model_name": "gpt2" if name == "lm" else "bert"}
+    keys.update({"added_tokens": ["<stop>"]} if name == "lm" else {})
+    own = {"regression": {"problem": "regression"}, "repeats": {"lora": {"r": 2}}}
+    runs.write_records(f"{kind}.jsonl", records(kind))
+    return {
+        "dataset_reader": {**keys, "validation_fraction": 0.25},
+        "train_data_path": f"{kind}.jsonl#train",
+        "validation_data_path": f"{kind}.jsonl#validation",
+        "model": {**keys, **own.get(kind, {})},
+        "data_loader": {"batch_size": 3, **({} if kind == "unshuffled" else {"shuffle": True})},
+        "trainer": runs.changed(TRAINER, {"optimizer.lr": 0.1 if name == "classifier" else 0.8}),
+    }
+
+
+def predicted(kind):
+    from allennlp.predictors import Predictor
+
+    predictor = Predictor.from_path(f"{kind}/model.tar.gz", import_plugins=False)
+    return predictor.predict_json(REQUESTS[kind])
+
+
+def main(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    for family in ("gpt2", "bert"):
+        shutil.copytree(tiny.folder(family, layers=1), family)
+    for kind in REQUESTS:
+        runs.train(config_of(kind), kind)
+        Path(kind, "prediction.json").write_text(json.dumps(predicted(kind)))
+        Path(kind, "model_state_e2_b0.th").rename(Path(kind, "last.th"))
+        kept = ("config.json", "metrics.json", "prediction.json", ".tar.gz", "last.th")
+        for path in [*Path(kind).glob("*.*"), *Path(kind).glob("vocabulary/.lock")]:
+            if not path.name.endswith((*kept, f"{POINT}.th", "best.th")):
+                path.unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())
