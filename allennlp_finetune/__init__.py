@@ -19,7 +19,7 @@ from allennlp_finetune.data.labelled.reader import (
     TransformerTaggerReader,
 )
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
-from allennlp_finetune.data.splitting import SplitReader
+from allennlp_finetune.data.split_reader import SplitReader
 from allennlp_finetune.inference.predictor import TransformerLanguageModelPredictor
 from allennlp_finetune.inference.task_predictors import (
     TransformerClassifierPredictor,

@@ -34,8 +34,9 @@ from allennlp.training import util as training_util
 from allennlp.training.learning_rate_schedulers import SlantedTriangular
 
 from allennlp_compat.patch import Original, around, replaced, wrapped
-from allennlp_finetune import console, remote_code, run_config
+from allennlp_finetune import checking, console, overwriting, remote_code, run_config
 from allennlp_finetune.atomic import atomically
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.exporting import archiving
 from allennlp_finetune.exporting.bundling import bundle_checkpoints
 from allennlp_finetune.modeling import placement
@@ -47,16 +48,20 @@ from allennlp_finetune.training import (
     checks,
     loaders,
     narration,
+    preparation,
     run_folder,
     testing,
     tuning,
 )
-from allennlp_finetune.training.assembly import assemble
-from allennlp_finetune.training.data_checks import check_validation_data
+from allennlp_finetune.training.assembly import assemble, record_defaults
+from allennlp_finetune.training.export import ExportTransformer
+from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.label_checks import check_labels
 from allennlp_finetune.training.loop.divergence import NonFiniteError
+from allennlp_finetune.training.loop.schedules import have_plateau_follow_score
 from allennlp_finetune.training.loop.seeding import preserved_random_state, seed_everything
 from allennlp_finetune.training.loop.signals import passed_on_to_workers
+from allennlp_finetune.training.optimizer import is_wrapped
 from allennlp_finetune.training.parallel import workers
 from allennlp_finetune.training.trainer import FinetuneTrainer
 
@@ -125,9 +130,11 @@ def _assemble_stock_trainer(
     original(trainer, model, *args, **_without_default_check(model, keys))
     if isinstance(trainer, FinetuneTrainer):
         return  # it does so itself, once it is whole
+    if run_config.uses_plugin(trainer) or is_wrapped(trainer.optimizer):
+        have_plateau_follow_score(trainer._learning_rate_scheduler)
     if run_config.uses_plugin(trainer):
         assemble(trainer)
-        checks.check_stock_plateau(trainer)
+        checks.check_schedule_length(trainer)
     else:
         loaders.shuffle_whole_corpus(trainer.data_loader)
 
@@ -149,24 +156,19 @@ _saving_vocabulary = Wrap(
     "pins and checks the data, places the model, and has `finetune` validate on all the data",
 ).by_name
 def _build_run(original: Original, keys: JsonDict) -> TrainModel:
-    reader = keys["dataset_reader"]
-    validation_reader = keys.get("validation_dataset_reader") or reader
-    loaders.pin_data(reader, validation_reader)
-    paths = keys["train_data_path"], keys.get("validation_data_path")
-    check_validation_data(reader, paths[0], validation_reader, paths[1])
-    if getattr(validation_reader, "allow_unseen_labels", False):
-        # The head gets no output for a label that training lacks.
-        keys["datasets_for_vocab_creation"] = keys.get("datasets_for_vocab_creation") or ["train"]
     trainer_keys = keys["trainer"]._params.params
+    is_finetune = run_config.is_finetune(trainer_keys)
+    preparation.prepare_data(keys, is_finetune)
     with ExitStack() as stack:
         where = run_config.placement_of(trainer_keys, keys.get("ddp_accelerator"))
         stack.enter_context(placement.placed(placement.current() or where))
-        if run_config.is_finetune(trainer_keys):
-            if keys.get("validation_data_loader") is None:
-                keys["validation_data_loader"] = loaders.whole_data_loader(keys["data_loader"])
+        if is_finetune:
             saver = run_folder.vocabulary_saver(keys["serialization_dir"])
             stack.enter_context(_saving_vocabulary.scoped(saver))
-        return original(**keys)
+        run = original(**keys)
+    if run_config.names_plugin(run) or "cache_frozen" in trainer_keys:
+        preparation.refuse_unread_keys(keys, run.trainer)
+    return run
 
 
 @Wrap(TrainModel, "__init__", "stores the transformers' configs and tokenizers for the archive")
@@ -180,6 +182,7 @@ def _write_snapshot(original: Original, run: TrainModel, *args: Any, **kwargs: A
         check_labels(run.model, run.trainer.data_loader, run.evaluation_data_loader)
     testing.check_test_data(run)
     if run_config.names_plugin(run) and run.trainer._primary:
+        record_defaults(run.model, run.serialization_dir)
         archiving.forget_expected(Path(run.serialization_dir))
         bundle_checkpoints(run.model, Path(run.serialization_dir))
 
@@ -243,7 +246,10 @@ def _brief_worker(*args: Any, **kwargs: Any) -> Optional[Model]:
 @Wrap(train, "train_model_from_file", "prints a config that does not parse as a message").by_name
 def _train_from_file(original: Original, keys: JsonDict) -> Optional[Model]:
     with console.errors_as_messages(RuntimeError, ValueError):
-        params = Params.from_file(keys.pop("parameter_filename"), keys.pop("overrides", ""))
+        params = Params.from_file(keys["parameter_filename"], keys.pop("overrides", ""))
+        config_file = keys.pop("parameter_filename")
+        if keys.get("force"):
+            overwriting.check_spares_config(config_file, keys["serialization_dir"])
     return train.train_model(params=params, **keys)
 
 
@@ -262,6 +268,10 @@ def _train(original: Original, keys: JsonDict) -> Optional[Model]:
             stack.enter_context(console.errors_as_messages(NonFiniteError))
             if is_parent:
                 stack.enter_context(_worker.replaced_by(_brief_worker))
+        folder, recover = keys["serialization_dir"], keys.get("recover", False)
+        overwriting.check_run(config, folder, recover, keys.get("force", False))
+        if recover and is_finetune and not Defaults.of(folder).is_strict:
+            run_folder.drop_idle_keys(keys["params"])
         create = run_folder.folder_creator(stack, keys.get("node_rank", 0), is_finetune)
         with _creating_folder.scoped(create), _writing_config.scoped(_write_config):
             with passed_on_to_workers():
@@ -301,7 +311,7 @@ def _test_on_all_data(original: Original, run: TrainModel, metrics: JsonDict) ->
     narration.say_test_result(run.trainer, metrics)
 
 
-@Wrap(train, "archive_model", "writes the archive atomically, and verifies it").by_name
+@Wrap(train, "archive_model", "writes the archive atomically, and checks the result").by_name
 def _archive_atomically(original: Original, keys: JsonDict) -> str:
     target = Path(keys["serialization_dir"], "model.tar.gz")
     archiver = archiving.Archiver(target.parent)
@@ -309,8 +319,13 @@ def _archive_atomically(original: Original, keys: JsonDict) -> str:
         with _compressing.replaced_by(archiver):
             original(**keys, archive_path=partial)
         with preserved_random_state():
-            is_checked = archiver.verify(partial)
-    logger.info(f"The archive is {target}" + " (checked)." * is_checked)
+            opened = archiver.verify(partial)
+    logger.info(f"The archive is {target}" + " (checked)." * (opened is not None))
+    if opened is not None:
+        folder = str(target.parent)
+        exports = run_config.callbacks_of(opened.config.params, ExportTransformer, folder)
+        with preserved_random_state():
+            checking.check_result(opened, target.parent, next(exports, None))
     return str(target)
 
 
@@ -361,7 +376,7 @@ _evaluating = Wrap(
 
 
 def _with_generation_metrics(config: JsonDict) -> ContextManager[None]:
-    callback = run_config.generation_metrics_of(config)
+    callback = next(run_config.callbacks_of(config, GenerationMetrics), None)
 
     def run(
         original: Original,
@@ -381,7 +396,7 @@ def _with_generation_metrics(config: JsonDict) -> ContextManager[None]:
 @Wrap(evaluate, "evaluate_from_archive", "gives our models the brief console").by_name
 def _evaluate(original: Original, keys: JsonDict) -> JsonDict:
     config = run_config.archived(keys["archive_file"], keys.get("cmd_overrides", ""))
-    if run_config.builds_task_model(config):
+    if run_config.builds_our_model(config):
         keys["batch_weight_key"] = keys.get("batch_weight_key") or "num_tokens"
     with _console_for(config) as is_brief, _opening_archive.scoped(_load_for_whole_data):
         with _with_generation_metrics(config):

@@ -9,6 +9,11 @@ import huggingface_hub
 from allennlp.common.checks import ConfigurationError
 
 ADAPTER_CONFIG = "adapter_config.json"
+_WHOLE_WEIGHTS = [
+    name + index
+    for index in (".index.json", "")
+    for name in ("model.safetensors", "pytorch_model.bin")
+]
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ class Origin(NamedTuple):
 
 
 def find_origin(model_name: str, hub: HubOptions) -> Origin:
-    is_whole = find_file(model_name, "config.json", hub) is not None
-    adapter = None if is_whole else find_file(model_name, ADAPTER_CONFIG, hub)
-    if adapter is None:
+    adapter = find_file(model_name, ADAPTER_CONFIG, hub)
+    # An adapter is often saved with its base's config.json, so only weights make a whole model.
+    if adapter is None or any(find_file(model_name, name, hub) for name in _WHOLE_WEIGHTS):
         return Origin(model_name, hub)
     try:
         config = json.loads(adapter.read_bytes())

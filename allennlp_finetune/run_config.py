@@ -4,7 +4,7 @@ import json
 import os
 import tarfile
 from pathlib import Path
-from typing import Optional, Union
+from typing import Iterator, Optional, TypeVar, Union
 
 import torch
 from allennlp.commands.train import TrainModel
@@ -18,17 +18,17 @@ from allennlp.nn.parallel import DdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.callbacks import TrainerCallback
 
-from allennlp_finetune.data.splitting import SplitReader
+from allennlp_finetune.data.split_reader import SplitReader
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.placement import Placement
-from allennlp_finetune.modeling.tasks.model import TaskModel
 from allennlp_finetune.training.attachment import AttachedCallback
-from allennlp_finetune.training.generation_metrics import GenerationMetrics
 from allennlp_finetune.training.loaders import readers_in
 from allennlp_finetune.training.optimizer import group_plans, is_wrapped
 from allennlp_finetune.training.parallel.accelerator import FsdpAccelerator
 from allennlp_finetune.training.scheduler import CosineAnnealing
 from allennlp_finetune.training.trainer import FinetuneTrainer
+
+_Callback = TypeVar("_Callback", bound=TrainerCallback)
 
 
 def uses_plugin(trainer: Trainer) -> bool:
@@ -90,21 +90,20 @@ def placement_of(trainer_keys: JsonDict, accelerator: Optional[DdpAccelerator]) 
 
 
 def is_ours(config: JsonDict) -> bool:
-    is_our_model = _builds(config.get("model"), Model, TransformerModel)
-    return is_our_model or is_finetune(config.get("trainer"))
+    return builds_our_model(config) or is_finetune(config.get("trainer"))
 
 
-def builds_task_model(config: JsonDict) -> bool:
-    return _builds(config.get("model"), Model, TaskModel)
+def builds_our_model(config: JsonDict) -> bool:
+    return _builds(config.get("model"), Model, TransformerModel)
 
 
-def generation_metrics_of(config: JsonDict) -> Optional[GenerationMetrics]:
+def callbacks_of(config: JsonDict, kind: type[_Callback], folder: str = "") -> Iterator[_Callback]:
     trainer = config.get("trainer")
-    for keys in (trainer.get("callbacks") or ()) if isinstance(trainer, dict) else ():
-        if _builds(keys, TrainerCallback, GenerationMetrics):
-            keys = Params(dict(keys)) if isinstance(keys, dict) else keys
-            return TrainerCallback.from_params(keys, serialization_dir="")
-    return None
+    listed = trainer.get("callbacks") if isinstance(trainer, dict) else None
+    for keys in listed if isinstance(listed, list) else ():
+        if _builds(keys, TrainerCallback, kind):
+            keys = Params(dict(keys), "trainer.callbacks.") if isinstance(keys, dict) else keys
+            yield TrainerCallback.from_params(keys, serialization_dir=folder)
 
 
 def is_brief(config: JsonDict) -> bool:

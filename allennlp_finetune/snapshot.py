@@ -133,6 +133,11 @@ class Snapshot:
         config.name_or_path = provenance.base
         return config
 
+    @property
+    def is_untied(self) -> bool:
+        stored = json.loads((self.folder / "model" / "config.json").read_bytes())
+        return stored.get("tie_word_embeddings") is False
+
     def restore_generation_config(self, transformer: PreTrainedModel) -> None:
         if (self.folder / "model" / _GENERATION).exists() and hasattr(
             transformers, "GenerationConfig"

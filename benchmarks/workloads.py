@@ -48,7 +48,7 @@ class Workload:
                 "gradient_checkpointing": self.checkpointing,
                 "config_overrides": self.overrides,
             },
-            "data_loader": {"batch_size": self.rows},
+            "data_loader": {"batch_size": self.rows, "shuffle": False},
             "trainer": {
                 "type": "finetune",
                 "num_epochs": 1,

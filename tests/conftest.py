@@ -10,6 +10,7 @@ os.environ.update(ALLENNLP_CACHE_ROOT=CACHE_ROOT, HF_HUB_OFFLINE="1", OMP_NUM_TH
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from allennlp.training.metric_tracker import MetricTracker  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import allennlp_finetune  # noqa: E402, F401
@@ -36,7 +37,7 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch, caplog):
+def isolated(tmp_path, monkeypatch, caplog, request):
     """Each test runs seeded in its own folder, and `allennlp train` leaves the logging alone."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("allennlp.common.logging.prepare_global_logging", lambda *a, **k: None)
@@ -44,6 +45,20 @@ def isolated(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, logger="allennlp_finetune")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     torch.manual_seed(0)
+    if "result_check" not in request.fixturenames:  # it would add to each of hundreds of runs
+        monkeypatch.setattr("allennlp_finetune.checking.check_result", lambda *args: None)
+
+
+@pytest.fixture
+def result_check():
+    """Runs in this process end with the check of their result, as commands always do."""
+
+
+@pytest.fixture
+def worse_is_better(monkeypatch):
+    """So that a run's first epoch is its best."""
+    score = MetricTracker.combined_score
+    monkeypatch.setattr(MetricTracker, "combined_score", lambda *args: -score(*args))
 
 
 @pytest.fixture

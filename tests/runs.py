@@ -53,9 +53,9 @@ def lm_config(changes=None, family="gpt2", rows=16, **model_settings):
             "packing": False,
         },
         "train_data_path": write_lines("train.txt", tiny.sentences(rows)),
-        "validation_data_path": write_lines("valid.txt", tiny.sentences(7, seed=1)),
+        "validation_data_path": write_lines("valid.txt", tiny.other_sentences(7, rows)),
         "model": {"type": "transformer_lm", "model_name": name, "label_smoothing": 0.1},
-        "data_loader": {"batch_size": 4},
+        "data_loader": {"batch_size": 4, "shuffle": False},
         "trainer": {
             "type": "finetune",
             "num_epochs": 2,
@@ -87,7 +87,7 @@ def classifier_config(changes=None, family="bert", rows=16, **model_settings):
             "seq2vec_encoder": {"type": "cls_pooler", "embedding_dim": 16},
             "namespace": "tags",
         },
-        "data_loader": {"batch_size": 4},
+        "data_loader": {"batch_size": 4, "shuffle": False},
         "trainer": {
             "num_epochs": 2,
             "cuda_device": -1,
@@ -144,7 +144,7 @@ def last_weights(folder):
 def metrics(folder, name="metrics.json"):
     """Without those that measure the machine."""
     values = json.loads(Path(folder, name).read_text())
-    noisy = ("memory", "duration", "per_second")
+    noisy = ("memory", "duration", "per_second", "check")
     return {key: value for key, value in values.items() if not any(n in key for n in noisy)}
 
 

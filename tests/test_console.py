@@ -55,6 +55,7 @@ def test_a_run_prints_what_a_person_needs_and_logs_the_rest():
         "On the test data: perplexity",
         "run/metrics.json",
         "run/model.tar.gz",
+        "Tried on the raw text of 7 validation records",
     ]
     lines = result.stdout.splitlines()
     assert len(lines) == len(expected) and "\x1b" not in result.stdout, result.stdout

@@ -50,7 +50,7 @@ def test_the_docs_list_every_patch():
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
@@ -63,6 +63,7 @@ def test_the_packages_import_one_another_as_the_architecture_page_says():
         "inference": {"modeling"},
         "exporting": {"modeling"},
         "training": {"planning", "modeling", "exporting", "data", "inference"},
+        "checking": {"modeling", "data", "exporting"},
         "reporting": {"planning", "modeling", "training"},
     }
     for room, others in allowed.items():

@@ -80,6 +80,12 @@ def sentences(count, seed=0, shortest=1, longest=12):
     return [" ".join(WORDS[(s + i) % len(WORDS)] for i in range(n)) for s, n in starts]
 
 
+def other_sentences(count, trained, seed=1, **lengths):
+    """None is among the first `trained` sentences, unless those are nearly all there are."""
+    taken = set(sentences(min(trained, 100), **lengths))
+    return [one for one in sentences(20 * count, seed, **lengths) if one not in taken][:count]
+
+
 def byte_level_backend(words, ids=None):
     """A GPT-2-style tokenizer that knows `words`, with and without a space before them."""
     vocabulary = dict.fromkeys(["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])

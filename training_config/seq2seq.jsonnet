@@ -31,7 +31,7 @@ local data = 'data/names.jsonl';
     },
     learning_rate_scheduler: { type: 'cosine_annealing', warmup_steps: 3 },
     callbacks: [
-      { type: 'generation_metrics', metrics: ['chrf', 'rouge_l', 'exact_match'], max_new_tokens: 64 },
+      { type: 'generation_metrics', metrics: ['chrf', 'rouge_l', 'exact_match'] },
       { type: 'export_transformer' },
     ],
   },

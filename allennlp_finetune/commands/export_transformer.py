@@ -13,7 +13,12 @@ from allennlp_finetune.data.errors import RecordError
 from allennlp_finetune.exporting.archiving import open_on_host
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import find_exportable
-from allennlp_finetune.exporting.folder import check_destination, check_spares_base, export
+from allennlp_finetune.exporting.folder import (
+    check_destination,
+    check_holds_no_export,
+    check_spares_base,
+    export,
+)
 from allennlp_finetune.exporting.verifying import SavedModelError
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import register
@@ -22,6 +27,8 @@ from allennlp_finetune.registration import register
 def _run(args: argparse.Namespace) -> None:
     with quietly("export-transformer"):
         check_destination(args.directory)
+        if not args.force:
+            check_holds_no_export(args.directory)
         archive = open_on_host(args.archive, args.overrides)
         model, reader = archive.model, archive.dataset_reader
         if isinstance(model, TransformerLanguageModel) and getattr(reader, "chat_template", None):
@@ -57,6 +64,9 @@ class ExportTransformerCommand(Subcommand):
         subparser.add_argument("--module", help="which transformer, if the model has several")
         subparser.add_argument(
             "--adapter-only", action="store_true", help="write the LoRA adapter, not merged weights"
+        )
+        subparser.add_argument(
+            "--force", action="store_true", help="replace an export that is there"
         )
         subparser.add_argument("-o", "--overrides", default="", help="as for `allennlp evaluate`")
         subparser.set_defaults(func=_run)

@@ -27,7 +27,7 @@ from allennlp_finetune.data.corpus import Corpus
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 _MARK = b"AFTOK%03d" % FORMAT
 _TRAILER = struct.Struct("<8sQQI")
 _BLOCK_BYTES = 2**20

@@ -1,21 +1,26 @@
 """What the readers share: from a data path, through the token cache, to each worker's rows."""
 
+import dataclasses
+import itertools
 import os
 import random
 from pathlib import Path
-from typing import Generic, Iterable, Iterator, Optional, Sized, TypeVar
+from typing import Generic, Iterable, Iterator, Optional, Sequence, Sized, TypeVar
 
 import numpy as np
 from allennlp.common import file_utils
 from allennlp.data import DatasetReader, Instance
 
 from allennlp_finetune.data import cache, summary
-from allennlp_finetune.data.corpus import Corpus
+from allennlp_finetune.data.corpus import Corpus, Selection
 from allennlp_finetune.data.errors import data_error
-from allennlp_finetune.data.files import DataPath, list_files
+from allennlp_finetune.data.files import DataPath, list_files, path_key
 from allennlp_finetune.data.formats import FormatOptions
 from allennlp_finetune.data.formats.fields import FieldReader
-from allennlp_finetune.data.splitting import Split, check_fraction, parse_split
+from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.repeats import Scored, Seen, refuse_copies
+from allennlp_finetune.data.splitting import Split, checked_fraction, parse_split
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.registration import CheckedKeys, require
 
 _Layout = TypeVar("_Layout", bound=Sized)
@@ -46,14 +51,17 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
         self,
         cache_directory: object,
         cache_limit_gb: float,
-        validation_fraction: float,
+        validation_fraction: Optional[float],
         allow_overlap: bool,
     ) -> None:
         self._cache_folder = _cache_folder(cache_directory)
         require(cache_limit_gb >= 0, "cache_limit_gb", cache_limit_gb, "a number from 0")
         self._cache_bytes = cache_limit_gb * 1e9
-        check_fraction(validation_fraction)
-        self.validation_fraction, self.allow_overlap = validation_fraction, allow_overlap
+        self.defaults, self.allow_overlap = Defaults.of(self.serialization_dir), allow_overlap
+        self.validation_fraction = checked_fraction(validation_fraction)
+        self.has_own_fraction = validation_fraction is not None
+        #: For each path that is trained on, the data whose inputs it leaves out.
+        self._scored_beside: dict[str, Sequence[Scored]] = {}
         #: Set for a lazy loader, which shuffles only the rows that it holds.
         self.shuffles_rows = False
         #: Set for a training run, which keeps to the data that it read first under each path.
@@ -65,7 +73,7 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_opened": {}}  # a spawned worker maps the cache itself
 
-    def _corpus(self, files: list[Path], split: Optional[Split]) -> Corpus:
+    def _corpus(self, selection: Selection) -> Corpus:
         raise NotImplementedError
 
     def _tokenizer_settings(self) -> list[object]:
@@ -74,6 +82,11 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
 
     def _layout_of(self, data_path: DataPath, store: cache.TokenStore) -> _Layout:
         raise NotImplementedError
+
+    def _refuse_misreadings(
+        self, data_path: DataPath, files: list[Path], store: cache.TokenStore
+    ) -> None:
+        """For faults of the files as a whole, which may be why a side of them is empty."""
 
     def _report(
         self, data_path: DataPath, files: list[Path], store: cache.TokenStore, layout: _Layout
@@ -88,6 +101,36 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
         """The data in a line, for a model card."""
         raise NotImplementedError
 
+    def _parse_split(self, data_path: DataPath) -> tuple[DataPath, Optional[Split]]:
+        path, split = parse_split(data_path, self.validation_fraction)
+        joins = self.defaults.separates_repeats and not self.allow_overlap
+        by_file = self.defaults.splits_each_file
+        return path, split and dataclasses.replace(split, joins_repeats=joins, by_file=by_file)
+
+    def _unopened(self, data_path: DataPath) -> Corpus:
+        path, split = self._parse_split(data_path)
+        return self._corpus(Selection(list_files(path).files, split))
+
+    def records(self, data_path: DataPath) -> Iterator[Record]:
+        """Those of the validation or the test data, as they were before they became tokens."""
+        return itertools.islice(self._unopened(data_path).records(), self.max_instances)
+
+    def inputs_in(self, data_path: DataPath) -> Seen:
+        corpus = self._unopened(data_path)
+        return Seen(map(corpus.inputs_of, itertools.islice(corpus.records(), self.max_instances)))
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self._scored_beside)
+
+    def train_on(self, data_path: DataPath, scored: Sequence[Scored]) -> None:
+        """Read this path as training data from now on, which leaves the scored inputs out."""
+        self._scored_beside[path_key(data_path)] = scored
+        self._key_of_path.pop(repr(data_path), None)
+        store, files = self._open(data_path)[0], self._files_of_path[repr(data_path)]
+        for error in summary.obstacles_to_training(files, store):
+            self.defaults.refuse(error)
+
     def _open(self, data_path: DataPath) -> tuple[cache.TokenStore, _Layout]:
         pinned = self._key_of_path.get(repr(data_path)) if self.pins_data else None
         if pinned is not None and pinned not in self._opened:
@@ -97,9 +140,9 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
         if pinned in self._opened:
             return self._opened[pinned]
 
-        path, split = parse_split(data_path, self.validation_fraction)
-        listing = list_files(path)
-        corpus = self._corpus(listing.files, split)
+        path, split = self._parse_split(data_path)
+        listing, scored = list_files(path), self._scored_beside.get(path_key(data_path))
+        corpus = self._corpus(Selection(listing.files, split, scored))
         key = cache.cache_key(listing.files, [corpus.describe(), *self._tokenizer_settings()])
         if pinned not in (None, key):
             raise data_error(
@@ -111,6 +154,8 @@ class CachedReader(CheckedKeys, DatasetReader, Generic[_Layout]):
         if key not in self._opened:
             summary.report_files(data_path, listing)
             store = cache.load_or_build(corpus, key, self._cache_folder)
+            self._refuse_misreadings(data_path, listing.files, store)
+            refuse_copies(data_path, scored or (), store.summary["shares_of_scored"])
             layout = self._layout_of(data_path, store)
             self._report(data_path, listing.files, store, layout)
             self._opened[key] = store, layout

@@ -25,6 +25,8 @@ class Values(NamedTuple):
     names: Mapping[str, str]
     messages: MessageReader
     has_chat_template: bool
+    #: Whether a null or an empty answer says to write nothing. In a request it asks for one.
+    takes_empty_answer: bool
 
     def text(self, field: str) -> str:
         value = self.values.get(field)
@@ -79,14 +81,18 @@ def _prompt_and_completion(record: Values) -> Reading:
     """Two texts, or TRL's two lists of messages, of which only the second is learned."""
     prompt, completion = record.values["prompt"], record.values.get("completion")
     if not (_holds_messages(prompt) or _holds_messages(completion)):
-        given = ("prompt",) if completion is None else ("prompt", "completion")
+        is_answered = completion is not None or record.takes_empty_answer
+        given = ("prompt", "completion") if is_answered else ("prompt",)
         return "prompt", {field: record.text(field) for field in given}
     before = (
         record.turns("prompt")
         if _holds_messages(prompt)
         else [_turn("user", record.text("prompt"))]
     )
-    if _holds_messages(completion) or is_blank(completion) or completion == "[]":
+    is_silent = record.takes_empty_answer and completion in (None, "")
+    if not is_silent and (
+        _holds_messages(completion) or is_blank(completion) or completion == "[]"
+    ):
         after = record.turns("completion")
     else:
         after = [_turn("assistant", record.text("completion"))]
@@ -102,17 +108,18 @@ def _alpaca(record: Values) -> Reading:
             raise RecordError(f"'history' holds {excerpt(pair)}, not an instruction and its reply.")
         exchanges.append([checked_text(text, "history") for text in pair])
     instruction, details, output = map(record.text, ("instruction", "input", "output"))
+    is_silent = record.takes_empty_answer and bool((instruction + details).strip())
     if record.has_chat_template:
         turns = [_turn(*one) for pair in exchanges for one in zip(("user", "assistant"), pair)]
         turns.append(_turn("user", "\n\n".join(filter(None, [instruction, details]))))
-        if output.strip():
+        if output.strip() or is_silent:
             return record.chat([*turns, _turn("assistant", output)])
         return record.chat(list(map(untrained, turns)))
     sections = [one for pair in exchanges for one in zip(("Instruction", "Response"), pair)]
     sections += [("Instruction", instruction), ("Input", details)]
     parts = [record.text("system"), *(f"### {name}:\n{text}" for name, text in sections if text)]
     prompt = "\n\n".join(filter(None, [*parts, "### Response:\n"]))
-    return "prompt", {"prompt": prompt, **({"completion": output} if output else {})}
+    return "prompt", {"prompt": prompt, **({"completion": output} if output or is_silent else {})}
 
 
 MESSAGES = _messages_in("messages")

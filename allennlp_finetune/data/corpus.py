@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Iterator, Mapping, Optional
+from typing import Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from allennlp.common.util import JsonDict
 
@@ -13,7 +13,18 @@ from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.kinds.base import RecordEncoder
 from allennlp_finetune.data.notes import Notes, Tally
 from allennlp_finetune.data.records import Record
-from allennlp_finetune.data.splitting import Split
+from allennlp_finetune.data.repeats import HeldOut, Inputs, Scored
+from allennlp_finetune.data.splitting import Side, Split
+from allennlp_finetune.data.unknown import UnknownTokens
+
+
+class Selection(NamedTuple):
+    """Which records of which files are read."""
+
+    files: list[Path]
+    split: Optional[Split] = None
+    #: For training data, the data whose inputs it must leave out. None for any other.
+    scored: Optional[Sequence[Scored]] = None
 
 
 class Corpus:
@@ -21,28 +32,34 @@ class Corpus:
 
     def __init__(
         self,
-        files: list[Path],
+        selection: Selection,
         options: FormatOptions,
         schema: FieldReader,
         kinds: Mapping[str, RecordEncoder],
-        split: Optional[Split],
+        unknown: Optional[UnknownTokens] = None,
+        survey: Optional[Callable[[JsonDict, Notes], None]] = None,
         stores_rows: bool = False,
     ) -> None:
-        """With `stores_rows`, a document is a whole row in the reader's own encoding."""
-        self.files, self.stores_rows = files, stores_rows
-        self._formats = [find_format(file, options, schema) for file in files]
-        self._options, self._schema, self._kinds, self._split = options, schema, kinds, split
+        """`survey` is shown every record of the files, whichever are selected.
+
+        With `stores_rows`, a document is a whole row in the reader's own encoding.
+        """
+        self.files, self.stores_rows = selection.files, stores_rows
+        self._formats = [find_format(file, options, schema) for file in self.files]
+        self._options, self._schema, self._kinds = options, schema, kinds
+        self._split, self._held_out = selection.split, HeldOut(selection.scored or ())
+        self._unknown, self._survey = unknown, survey
         self._first: Optional[tuple[Path, int, RecordEncoder]] = None
         self._records_seen = self._records_kept = 0
         self._kinds_kept: dict[str, None] = {}
-        self._empty = Tally()
+        self._empty, self._repeated = Tally(), Tally()
         self._notes = Notes()
 
     def describe(self) -> list[object]:
         """All that the tokens depend on, beside the files' content and the tokenizer."""
         kinds = [kind.describe() for kind in self._kinds.values()]
-        split = self._split and vars(self._split)
-        return [self._formats, vars(self._options), self._schema.settings(), kinds, split]
+        selected = self._split and vars(self._split), self._held_out.describe()
+        return [self._formats, vars(self._options), self._schema.settings(), kinds, *selected]
 
     def summary(self) -> JsonDict:
         return {
@@ -50,12 +67,29 @@ class Corpus:
             "records": self._records_seen,
             "kept": self._records_kept,
             "empty": [self._empty.count, self._empty.places],
+            "held_out": [self._repeated.count, self._repeated.places],
+            "shares_of_scored": self._held_out.shares(),
             **self._notes.as_json(),
         }
 
+    def inputs_of(self, record: Record) -> Optional[Inputs]:
+        return self._kinds[record.kind].inputs(record.fields)
+
+    def _records_in(self, index: int, notes: Notes) -> Iterator[Record]:
+        keys = self._formats[index], self._options, self._schema
+        return read_records(self.files[index], *keys, notes)
+
+    def _side(self) -> Optional[Side]:
+        def filled(index: int) -> Iterator[Record]:
+            records = self._records_in(index, Notes())
+            return (one for one in records if not self._kinds[one.kind].is_empty(one.fields))
+
+        files = map(filled, range(len(self.files)))
+        return None if self._split is None else Side(self._split, files, self.inputs_of)
+
     def _filled_records(self, index: int) -> Iterator[Record]:
         path, notes = self.files[index], self._notes
-        for record in read_records(path, self._formats[index], self._options, self._schema, notes):
+        for record in self._records_in(index, notes):
             kind = self._kinds[record.kind]
             if kind.is_empty(record.fields):
                 self._empty.add(index, record.line)
@@ -70,27 +104,38 @@ class Corpus:
                     "kind: narrow the path with a glob, or set the reader's key for the field.",
                 )
             self._records_seen += 1
+            if self._survey is not None:
+                notes.move_to(record.line)
+                self._survey(record.fields, notes)
             yield record
 
-    def _own_records(self, index: int) -> Iterator[Record]:
+    def _own_records(self, index: int, side: Optional[Side]) -> Iterator[Record]:
         records = self._filled_records(index)
-        for record in records if self._split is None else self._split.select(records):
+        for record in records if side is None else side.select(records):
+            if self._held_out and self._held_out.excludes(self.inputs_of(record)):
+                self._repeated.add(index, record.line)
+                continue
             self._records_kept += 1
             self._notes.move_to(record.line)
             yield record
 
     def records(self) -> Iterator[Record]:
         """Those that iterating would tokenize."""
+        side = self._side()
         for index in range(len(self.files)):
-            yield from self._own_records(index)
+            yield from self._own_records(index, side)
 
     def __iter__(self) -> Iterator[tuple[int, Encoded]]:
+        side = self._side()
         for index, path in enumerate(self.files):
             self._notes.file_index = index
-            for name, records in itertools.groupby(self._own_records(index), lambda r: r.kind):
+            own = self._own_records(index, side)
+            for name, records in itertools.groupby(own, lambda record: record.kind):
                 self._kinds_kept[name] = None
                 try:
                     for encoded in self._kinds[name].encode(records, self._notes):
+                        if self._unknown is not None:
+                            self._unknown.count(encoded, self._notes)
                         yield index, encoded
                 except RecordError as error:
                     raise data_error(path, self._notes.line, str(error)) from None

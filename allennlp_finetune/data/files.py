@@ -60,6 +60,12 @@ def identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def path_key(data_path: DataPath) -> str:
+    """The same for ./a.txt and a.txt."""
+    is_one = isinstance(data_path, (str, os.PathLike))
+    return os.path.normpath(str(data_path)) if is_one else repr(data_path)
+
+
 def _files_in(folder: Path, above: frozenset[tuple[int, int]]) -> Iterator[Path]:
     if identity(folder) in above:
         return  # a link to a folder that holds it

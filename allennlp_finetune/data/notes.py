@@ -1,11 +1,12 @@
 """What a user should hear about a corpus. It is stored with the tokens, and told at every read."""
 
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from allennlp.common.util import JsonDict
 
 EXAMPLES_KEPT = 5
+OBSTACLES = "obstacles"
 # Some files use their data as field names.
 _MOST_FIELDS_NAMED = 30
 
@@ -17,10 +18,23 @@ class Tally:
     count: int = 0
     places: list[tuple[int, int]] = field(default_factory=list)
 
-    def add(self, file_index: int, line: int) -> None:
-        self.count += 1
+    def add(self, file_index: int, line: int, times: int = 1) -> None:
+        self.count += times
         if len(self.places) < EXAMPLES_KEPT and (file_index, line) not in self.places:
             self.places.append((file_index, line))
+
+
+class Count(NamedTuple):
+    """How often something occurs, and where it first does."""
+
+    times: int
+    #: The first few, as (file index, line).
+    places: list[tuple[int, int]]
+
+
+def counts_in(summary: JsonDict, group: str) -> dict[str, Count]:
+    """What `Notes.count` has added up, from the stored summary of a corpus."""
+    return {name: Count(*one) for name, one in summary["counts"].get(group, {}).items()}
 
 
 class Notes:
@@ -32,7 +46,7 @@ class Notes:
         self._warned_here: tuple[str, ...] = ()
         self._remarks: list[tuple[int, str]] = []
         self._unused_fields: dict[str, None] = {}
-        self._counts: dict[str, dict[str, list[int]]] = {}
+        self._counts: dict[str, dict[str, Tally]] = {}
 
     def move_to(self, line: int) -> None:
         self.line, self._warned_here = line, ()
@@ -43,14 +57,20 @@ class Notes:
             self._warned_here += (text,)
             self._warnings.setdefault(text, Tally()).add(self.file_index, self.line)
 
+    def obstacle(self, text: str) -> None:
+        """Such data can be read and scored, but a model would learn the wrong thing from it."""
+        self.count(OBSTACLES, text)
+
     def remark(self, text: str) -> None:
         """Something about the present file that needs no action."""
         self._remarks.append((self.file_index, text))
 
     def count(self, group: str, name: str, times: int = 1, line: Optional[int] = None) -> None:
-        """Something that a summary adds up, such as a label. Its first place is kept."""
-        first = [0, self.file_index, line or self.line]
-        self._counts.setdefault(group, {}).setdefault(name, first)[0] += times
+        """Something that a summary adds up, such as a label."""
+        counts = self._counts.setdefault(group, {})
+        if name not in counts:
+            counts[name] = Tally()
+        counts[name].add(self.file_index, line or self.line, times)
 
     def unused(self, name: str, looks_meant: bool) -> None:
         if len(self._unused_fields) < _MOST_FIELDS_NAMED:
@@ -64,7 +84,10 @@ class Notes:
     def as_json(self) -> JsonDict:
         return {
             "warnings": {text: [one.count, one.places] for text, one in self._warnings.items()},
-            "counts": self._counts,
+            "counts": {
+                group: {name: [one.count, one.places] for name, one in counts.items()}
+                for group, counts in self._counts.items()
+            },
             "remarks": self._remarks,
             "unused_fields": list(self._unused_fields),
         }

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Iterator
+from typing import Iterator, Optional
 
 from allennlp.common.util import JsonDict
 
 from allennlp_finetune.data.files import DataPath
 from allennlp_finetune.data.kinds import RecordKind
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
+from allennlp_finetune.data.splitting import spread_places
 
 
 @dataclass
@@ -20,14 +21,19 @@ class Question:
     references: list[str] = field(default_factory=list)
 
 
-def answered(
+def _answered(
     reader: TransformerLanguageModelReader, data_path: DataPath
 ) -> Iterator[tuple[str, RecordKind, JsonDict, str]]:
     """For each record that has an answer: a key of its question, its kind, and those two."""
-    for kind, fields in reader.records(data_path):
-        answer = (kind.answer(fields) or "").strip()
-        if answer and (question := kind.question(fields)) is not None:
-            yield json.dumps(question, sort_keys=True, default=str), kind, question, answer
+    for record in reader.records(data_path):
+        kind = reader.kind_of(record.fields)
+        answer, question = kind.answer(record.fields), kind.question(record.fields)
+        if answer is None or question is None:
+            continue
+        # A reply that only calls a tool has no text to compare with.
+        is_call = "tool_calls" in record.fields.get("messages", [{}])[-1]
+        if answer.strip() or (reader.defaults.learns_empty_answers and not is_call):
+            yield json.dumps(question, sort_keys=True, default=str), kind, question, answer.strip()
 
 
 def _text_of(question: JsonDict) -> str:
@@ -35,16 +41,19 @@ def _text_of(question: JsonDict) -> str:
     return question.get("prompt") or "\n".join(turns)
 
 
-def first_questions(
-    reader: TransformerLanguageModelReader, data_path: DataPath, count: int
-) -> tuple[dict[str, Question], bool]:
-    """By their keys, and whether there are more. A reference may lie anywhere in the data."""
+def questions_in(
+    reader: TransformerLanguageModelReader, data_path: DataPath, most: Optional[int]
+) -> tuple[list[Question], int]:
+    """All, or `most` spread over the data; and how many it has. A reference may lie anywhere."""
+    hashes = list(dict.fromkeys(hash(key) for key, *_ in _answered(reader, data_path)))
+    if most is not None and reader.defaults.fits_generation:
+        chosen = {hashes[place] for place in spread_places(len(hashes), most)}
+    else:
+        chosen = set(hashes[:most])
     found: dict[str, Question] = {}
-    has_more = False
-    for key, kind, question, answer in answered(reader, data_path):
-        if key not in found and len(found) < count:
-            found[key] = Question(_text_of(question), kind.prompt_ids(question), kind.end_ids())
-        if key in found:
+    for key, kind, question, answer in _answered(reader, data_path):
+        if hash(key) in chosen:
+            if key not in found:
+                found[key] = Question(_text_of(question), kind.prompt_ids(question), kind.end_ids())
             found[key].references.append(answer)
-        has_more = has_more or key not in found
-    return found, has_more
+    return list(found.values()), len(hashes)

@@ -1,6 +1,5 @@
 """The `transformer_lm` dataset reader."""
 
-import itertools
 from pathlib import Path
 from typing import Any, Iterator, Optional
 
@@ -12,9 +11,10 @@ from allennlp.data.fields import TensorField
 
 from allennlp_finetune.data import cache, summary
 from allennlp_finetune.data.cached_reader import CachedReader, checked_names
-from allennlp_finetune.data.corpus import Corpus
+from allennlp_finetune.data.corpus import Corpus, Selection
+from allennlp_finetune.data.documents import split_marks
 from allennlp_finetune.data.errors import RecordError, data_error
-from allennlp_finetune.data.files import DataPath, list_files
+from allennlp_finetune.data.files import DataPath
 from allennlp_finetune.data.formats import FormatOptions
 from allennlp_finetune.data.kinds import (
     ChatKind,
@@ -27,8 +27,9 @@ from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import InMemory, Layout, Row
 from allennlp_finetune.data.records import Record
 from allennlp_finetune.data.schema import FieldNames, Schema
-from allennlp_finetune.data.splitting import Split, parse_split
+from allennlp_finetune.data.unknown import UnknownTokens
 from allennlp_finetune.hub import HubOptions, find_origin
+from allennlp_finetune.modeling.generation_config import Answer
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -66,7 +67,7 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         delimiter: Optional[str] = None,
         quoting: bool = True,
         cache_directory: Any = None,
-        validation_fraction: float = 0.1,
+        validation_fraction: Optional[float] = None,
         tokenizer_name: Optional[str] = None,
         added_tokens: Any = None,
         max_instances: Optional[int] = None,
@@ -116,19 +117,20 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
             "prompt_template": prompt_template,
         }
         names = FieldNames(text_key, prompt_key, completion_key, messages_key)
-        self._schema = Schema(names, prompt_template, ignored, bool(template))
+        flags = bool(template), self.defaults.learns_empty_answers
+        self._schema = Schema(names, prompt_template, ignored, *flags)
         default_length = min(limit or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
         self.max_length = default_length if max_length is None else max_length
         lengths = self.max_length, max_target_length, stride
-        keys = Keys(
-            self.objective, *lengths, packing, bos_every_row, parse_special_tokens, variables
-        )
+        framing = packing, bos_every_row, parse_special_tokens
+        keys = Keys(self.objective, *lengths, *framing, variables, self.defaults)
         kinds, self._text, self._rows = choose_kinds(self.tokenizer, keys, default_length)
         self._kinds = {kind.name: kind for kind in kinds}
         self.max_target_length = self._rows.max_target_length or None
 
-    def _corpus(self, files: list[Path], split: Optional[Split]) -> Corpus:
-        return Corpus(files, self._options, self._schema, self._kinds, split)
+    def _corpus(self, selection: Selection) -> Corpus:
+        unknown = UnknownTokens(self.tokenizer)
+        return Corpus(selection, self._options, self._schema, self._kinds, unknown)
 
     def _tokenizer_settings(self) -> list[object]:
         return [self._text.fingerprint(), self.objective]
@@ -149,13 +151,29 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
     ) -> None:
         summary.report(data_path, files, store, layout, self.max_length)
 
+    def kinds_in(self, data_path: DataPath) -> list[str]:
+        return self._open(data_path)[0].summary["kinds"]
+
     def has_prompts(self, data_path: DataPath) -> bool:
-        return self._open(data_path)[0].summary["kinds"] != [TextKind.name]
+        return self.kinds_in(data_path) != [TextKind.name]
 
     def answer_ends(self, data_path: DataPath) -> list[int]:
         """The tokens that this data teaches a model to stop with."""
-        kinds = self._open(data_path)[0].summary["kinds"]
-        return [token for name in kinds for token in self._kinds[name].end_ids()]
+        return [token for name in self.kinds_in(data_path) for token in self._kinds[name].end_ids()]
+
+    def answers_in(self, data_path: DataPath) -> Iterator[Answer]:
+        """Each completion or reply, as far as its row has it."""
+        layout = self.layout(data_path)
+        for row in map(layout.__getitem__, range(len(layout))):
+            ids, is_target = split_marks(row.tokens)
+            edges = np.flatnonzero(np.diff(is_target, prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2):
+                first = 0 if row.positions is None else start - row.positions[start]
+                yield Answer(ids[first:start].tolist(), ids[start:stop].tolist())
+
+    @property
+    def template_fields(self) -> tuple[str, ...]:
+        return self._schema.template_fields
 
     def describe(self, data_path: DataPath) -> str:
         return summary.describe(*self._open(data_path), self.max_length)
@@ -167,13 +185,6 @@ class TransformerLanguageModelReader(CachedReader[Layout]):
         padding = {"input_ids": self.tokenizer.pad_token_id or 0}
         named = row.sequences().items()
         return Instance({name: TensorField(values, padding.get(name, 0)) for name, values in named})
-
-    def records(self, data_path: DataPath) -> Iterator[tuple[RecordKind, JsonDict]]:
-        """The fields of each record that has any, with their kind."""
-        path, split = parse_split(data_path, self.validation_fraction)
-        records = self._corpus(list_files(path).files, split).records()
-        for record in itertools.islice(records, self.max_instances):
-            yield self._kinds[record.kind], record.fields
 
     def request_fields(self, request: JsonDict) -> JsonDict:
         """A predictor's input as a record, read as a line of the training data would be."""

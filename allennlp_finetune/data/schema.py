@@ -84,8 +84,9 @@ class Schema:
         prompt_template: Optional[str] = None,
         ignored: Sequence[str] = (),
         has_chat_template: bool = False,
+        takes_empty_answers: bool = True,
     ) -> None:
-        self.names = names
+        self.names, self._takes_empty_answers = names, takes_empty_answers
         if prompt_template is not None and (names.text or names.prompt or names.messages):
             raise ConfigurationError(
                 "'prompt_template' makes the prompt, so 'text_key', 'prompt_key' and "
@@ -115,6 +116,10 @@ class Schema:
     @property
     def first_field(self) -> str:
         return self.names.name_of("text")
+
+    @property
+    def template_fields(self) -> tuple[str, ...]:
+        return tuple(self._template.fields) if self._template else ()
 
     def _chosen(self) -> list[Convention]:
         """A key that the user set says which convention is meant."""
@@ -172,12 +177,13 @@ class Schema:
             "'completion_key'. 'prompt_template' makes one prompt of several fields."
         )
 
-    def _read(self, match: _Match, record: Mapping[str, object]) -> Reading:
+    def _read(self, match: _Match, record: Mapping[str, object], is_data: bool = False) -> Reading:
         values = {field: record[name] for field, name in match.names.items()}
         names = match.names
         if self._template is not None:
             values["prompt"], names = self._template.render(record), {**names, "prompt": "prompt"}
-        return match.convention.read(Values(values, names, self._messages, self._has_chat_template))
+        flags = self._has_chat_template, is_data and self._takes_empty_answers
+        return match.convention.read(Values(values, names, self._messages, *flags))
 
     def read(self, record: Mapping[str, object], notes: Notes) -> Reading:
         """A record with nothing in it is read as an empty one, to be counted and skipped."""
@@ -185,7 +191,7 @@ class Schema:
         if not matches:
             raise RecordError(self.explain_mismatch(record))
         match = next(_filled(matches, record), matches[0])
-        kind, fields = self._read(match, record)
+        kind, fields = self._read(match, record, is_data=True)
         unread = match.convention.for_chats if kind != "chat" else ()
         used = {name: record[name] for field, name in match.names.items() if field not in unread}
         for name, value in record.items():

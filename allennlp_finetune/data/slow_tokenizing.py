@@ -18,6 +18,9 @@ class SlowTextEncoder:
         described = [self.parses_special_tokens, type(self._tokenizer).__name__, vocabulary]
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
+    def encode_to_write(self, text: str) -> list[int]:
+        return self.encode_side(text, is_target=True)
+
     def encode_side(self, text: str, is_target: bool) -> list[int]:
         """Marian cuts the two languages by different rules."""
         spells = not self.parses_special_tokens and bool(self.special_pattern.search(text))

@@ -1,24 +1,33 @@
 """A validation split from one file: the data paths `FILE#train` and `FILE#validation`."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
 import os
-from dataclasses import dataclass
-from typing import Any, Iterator, Optional
-
-from allennlp.data import DatasetReader, Instance
+from typing import Any, Callable, Iterable, Iterator, Optional
 
 from allennlp_finetune.data.records import Record
-from allennlp_finetune.registration import CheckedKeys, register, require
+from allennlp_finetune.data.repeats import Inputs, Seen
+from allennlp_finetune.registration import require
 
+DEFAULT_FRACTION = 0.1
 SIDES = ("train", "validation")
 # Its multiples spread evenly and never repeat, so a sorted or alternating file splits fairly.
 _GOLDEN_RATIO = 0.6180339887498949
 
 
-def check_fraction(value: float) -> None:
+def checked_fraction(given: Optional[float]) -> float:
+    value = DEFAULT_FRACTION if given is None else given
     require(0 < value < 1, "validation_fraction", value, "between 0 and 1, such as 0.1")
+    return value
+
+
+def spread_places(total: int, count: int) -> list[int]:
+    """One place in each of `count` equal stretches, and not the same one in each."""
+    edges = [total * part // count for part in range(count + 1)]
+    stretches = enumerate(zip(edges, edges[1:]))
+    return [a + int(n * _GOLDEN_RATIO % 1 * (b - a)) for n, (a, b) in stretches if a < b]
 
 
 def _position_by_content(record: Record) -> float:
@@ -30,33 +39,85 @@ def _position_by_content(record: Record) -> float:
     return int(digest.hexdigest()[:12], 16) / 16**12
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Split:
     side: str
     validation_fraction: float
+    #: Whether a repeat goes to the side of its first copy.
+    joins_repeats: bool = True
+    #: Whether places count from the start of each file.
+    by_file: bool = True
 
-    def _holds_at(self, position: float) -> bool:
-        return (position < self.validation_fraction) == (self.side == "validation")
+    def validates(self, place: int) -> bool:
+        return (place + 1) * _GOLDEN_RATIO % 1 < self.validation_fraction
 
-    def holds(self, index: int) -> bool:
-        return self._holds_at((index + 1) * _GOLDEN_RATIO % 1)
+    def by_place(
+        self, records: Iterator[Record], places: Iterator[int]
+    ) -> Iterator[tuple[Record, bool]]:
+        """One file's records, each with whether it is for validation. `places` runs over all files.
 
-    def select(self, records: Iterator[Record]) -> Iterator[Record]:
-        """This side's share of one file's records, whatever other files are read with it.
-
-        They go by their place in the file. If it is so short that all would be on one side, they
-        go by their content, so that a folder of short files is split too.
+        If the file is so short that all would be on one side, they go by their content, so that a
+        folder of short files is split too.
         """
+        if not self.by_file:
+            return ((record, self.validates(place)) for record, place in zip(records, places))
         head: list[Record] = []
         for record in records:
             head.append(record)
-            if self.holds(len(head) - 1) != self.holds(0):
+            if self.validates(len(head) - 1) != self.validates(0):
                 numbered = enumerate(itertools.chain(head, records))
-                return (record for index, record in numbered if self.holds(index))
-        return (record for record in head if self._holds_at(_position_by_content(record)))
+                return ((record, self.validates(place)) for place, record in numbered)
+        return ((one, _position_by_content(one) < self.validation_fraction) for one in head)
 
 
-def parse_split(data_path: Any, validation_fraction: float) -> tuple[Any, Optional[Split]]:
+class Repeats:
+    """Sends each repeat to the side of its first copy, over one reading of the data.
+
+    With `candidates`, the inputs whose place is in validation, no others need be remembered.
+    """
+
+    def __init__(self, candidates: Optional[Seen] = None) -> None:
+        self._candidates, self._trained, self._validated = candidates, Seen(), Seen()
+
+    def validates(self, inputs: Optional[Inputs], by_place: bool) -> bool:
+        if inputs is None or inputs.may_repeat:
+            return by_place
+        if not (self._candidates is None or inputs.earlier or self._candidates.matches(inputs)):
+            return False
+        result = not self._trained.matches(inputs) and (
+            by_place or bool(self._validated.matches(inputs))
+        )
+        (self._validated if result else self._trained).add(inputs)
+        return result
+
+
+class Side:
+    """One side's records. `files` is a first reading of all, and `select` is given a second."""
+
+    def __init__(
+        self,
+        split: Split,
+        files: Iterable[Iterator[Record]],
+        inputs_of: Callable[[Record], Optional[Inputs]],
+    ) -> None:
+        self._split, self._inputs_of, self._places = split, inputs_of, itertools.count()
+        self._repeats: Optional[Repeats] = None
+        if split.joins_repeats:
+            places = itertools.count()
+            placed = (pair for records in files for pair in split.by_place(records, places))
+            self._repeats = Repeats(Seen(inputs_of(one) for one, validates in placed if validates))
+
+    def select(self, records: Iterator[Record]) -> Iterator[Record]:
+        for record, validates in self._split.by_place(records, self._places):
+            if self._repeats is not None:
+                validates = self._repeats.validates(self._inputs_of(record), validates)
+            if validates == (self._split.side == "validation"):
+                yield record
+
+
+def parse_split(
+    data_path: Any, validation_fraction: float = DEFAULT_FRACTION
+) -> tuple[Any, Optional[Split]]:
     """The path less its `#train` or `#validation`, and that side. With neither, all is read."""
     if isinstance(data_path, (list, tuple)):
         parsed = [parse_split(entry, validation_fraction) for entry in data_path]
@@ -68,52 +129,3 @@ def parse_split(data_path: Any, validation_fraction: float) -> tuple[Any, Option
         if mark and side in SIDES:
             return path, Split(side, validation_fraction)
     return data_path, None
-
-
-@register(DatasetReader, "split")
-class SplitReader(CheckedKeys, DatasetReader):
-    """Gives any other reader the `#train` and `#validation` paths."""
-
-    def __init__(
-        self,
-        reader: DatasetReader,
-        validation_fraction: float = 0.1,
-        allow_overlap: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        check_fraction(validation_fraction)
-        require(
-            not hasattr(reader, "validation_fraction"),
-            "dataset_reader.reader",
-            type(reader).__name__,
-            "used without 'split': it has a 'validation_fraction' of its own",
-        )
-        # The split is by position in the whole file, so workers are given their shares after it.
-        reader._set_distributed_info(None)
-        reader.shard_iterable = iter
-        self.reader = reader
-        self.allow_overlap = allow_overlap
-        self._validation_fraction = validation_fraction
-
-    def __getattr__(self, name: str) -> Any:
-        # Predictors look for the tokenizer and indexers on the reader.
-        if name.startswith("__") or name == "reader":
-            raise AttributeError(name)
-        return getattr(self.reader, name)
-
-    def split_settings(self) -> dict[str, Any]:
-        return {"validation_fraction": self._validation_fraction}
-
-    def _read(self, file_path: Any) -> Iterator[Instance]:
-        path, split = parse_split(file_path, self._validation_fraction)
-        instances = itertools.islice(self.reader._read(path), self.reader.max_instances)
-        for index, instance in enumerate(instances):
-            if split is None or split.holds(index):
-                yield instance
-
-    def text_to_instance(self, *inputs: Any, **named: Any) -> Instance:
-        return self.reader.text_to_instance(*inputs, **named)
-
-    def apply_token_indexers(self, instance: Instance) -> None:
-        self.reader.apply_token_indexers(instance)

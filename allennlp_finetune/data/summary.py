@@ -1,21 +1,25 @@
 """Tells the log what a corpus holds and what was left out, and refuses one with no target."""
 
 import itertools
+import json
 import logging
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
+from allennlp_finetune.data import unknown
 from allennlp_finetune.data.cache import TokenStore
 from allennlp_finetune.data.errors import DataError, data_error, excerpt
 from allennlp_finetune.data.files import DataPath, Listing, identity, suffix_of
-from allennlp_finetune.data.notes import Tally
+from allennlp_finetune.data.notes import OBSTACLES, Count, Tally, counts_in
 from allennlp_finetune.data.packing import Counts, Layout
 
 logger = logging.getLogger(__name__)
 
 _FILES_NAMED = 10
+_CHARACTERS_NAMED = 50
+_FEW_UNKNOWN = 0.01
 
 
 def _places(tally: Tally, files: list[Path]) -> str:
@@ -24,6 +28,16 @@ def _places(tally: Tally, files: list[Path]) -> str:
         for index, lines in itertools.groupby(tally.places, lambda place: place[0])
     ]
     return "; ".join(places + ["and more"] * (tally.count > len(tally.places)))
+
+
+def lines_of(count: Count, files: list[Path]) -> str:
+    return _places(Tally(*count), files)
+
+
+def error_at(count: Count, files: list[Path], problem: str) -> DataError:
+    """At the first place of what was counted."""
+    index, line = count.places[0]
+    return data_error(files[index], line, problem)
 
 
 def _some(names: Sequence[object]) -> str:
@@ -90,7 +104,47 @@ def report_files(data_path: DataPath, listing: Listing) -> None:
         logger.warning(f"{data_path}: read more than once, as listed: {_some(repeated)}.")
 
 
+def _unknown_share(store: TokenStore) -> tuple[Count, float]:
+    counts = counts_in(store.summary, unknown.GROUP)
+    tokens = counts.get("tokens", Count(0, []))
+    return tokens, tokens.times and tokens.times / counts["of"].times
+
+
+def obstacles_to_training(files: list[Path], store: TokenStore) -> Iterator[DataError]:
+    """Such data can be scored, but no model can learn from it what it says."""
+    tokens, share = _unknown_share(store)
+    if share > 0.5:
+        yield error_at(
+            tokens,
+            files,
+            f"the tokenizer has no token for this text, and {share:.0%} of all tokens are its "
+            "unknown one. Choose a 'model_name' for this language, such as a multilingual one.",
+        )
+    if unwritable := counts_in(store.summary, "unwritable"):
+        listed = json.dumps(list(unwritable)[:_CHARACTERS_NAMED], ensure_ascii=False)
+        rest = len(unwritable) - _CHARACTERS_NAMED
+        yield error_at(
+            next(iter(unwritable.values())),
+            files,
+            "the completion has characters that the tokenizer lacks, so the model could never "
+            f"write it. Add {listed}{f' and {rest:,} more' * (rest > 0)} to 'added_tokens', in the "
+            "reader and the model, or choose a model for this language.",
+        )
+    for problem, count in counts_in(store.summary, OBSTACLES).items():
+        yield error_at(count, files, problem)
+
+
 def report_notes(data_path: DataPath, files: list[Path], store: TokenStore) -> None:
+    if (held_out := Tally(*store.summary["held_out"])).count:
+        what = "left out of training, since the validation or test data has the same input"
+        logger.info(f"{data_path}: {_loss(files, held_out, 'record', what)}")
+    tokens, share = _unknown_share(store)
+    if tokens.times:
+        logger.log(
+            logging.WARNING if share > _FEW_UNKNOWN else logging.INFO,
+            f"{data_path}: the tokenizer lacks some of the text, so {tokens.times:,} tokens "
+            f"({share:.2%}) are its unknown one ({lines_of(tokens, files)}).",
+        )
     for index, remark in store.summary["remarks"][:_FILES_NAMED]:
         logger.info(f"{files[index]}: {remark}")
     for text, (count, places) in store.summary["warnings"].items():
@@ -108,7 +162,8 @@ def nothing_to_learn(
     if store.summary["records"] and not store.summary["kept"]:
         losses = [
             f"Of its {store.summary['records']} documents, none falls on this side of the "
-            f"split. Change 'validation_fraction', or for plain text choose a smaller 'document'."
+            "split, where all with the same input go together. Change 'validation_fraction', or "
+            "for plain text choose a smaller 'document'. 'allow_overlap' splits by place alone."
         ]
     cause = " ".join(losses) or "It is empty, or has only blank lines or a header."
     return data_error(data_path, None, f"there is nothing to learn from or to score. {cause}")
@@ -141,6 +196,11 @@ def report(
         details.append(
             f"replies take {extra:,} more row{'s' * (extra > 1)} to keep their own context"
         )
+    if empty := counts_in(summary, "answers").get("empty"):
+        if empty.times == summary["records"]:
+            problem = "this completion is empty, and so are all others. Check 'completion_key'."
+            raise error_at(empty, files, problem)
+        details.append(f"an empty completion, which is an answer too, in {empty.times:,}")
     details += unread_fields(store)
     positions = rows * (max_length + counts.max_target_length)
     logger.info(

@@ -1,5 +1,6 @@
 """Text to token ids. Text that spells a special token stays text, unless it is to be parsed."""
 
+import copy
 import hashlib
 import json
 import re
@@ -7,6 +8,7 @@ import threading
 from typing import Iterable, Iterator, Optional, Sequence
 
 import tokenizers
+from allennlp.common.util import JsonDict
 from transformers import PreTrainedTokenizerFast
 
 Span = tuple[int, int]
@@ -20,6 +22,23 @@ _CUT_CANDIDATES = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\W)\w|(?<=\w)
 _CUT_ATTEMPTS = 4
 # Two threads encode, and a large tokenizer takes seconds to build.
 _BUILDING = threading.Lock()
+
+
+def _as_pieces(description: JsonDict) -> JsonDict:
+    """A tokenizer whose added tokens are ordinary pieces of its vocabulary, where they can be."""
+    model, kept = description["model"], []
+    is_unigram = model.get("type") == "Unigram"
+    for token in sorted(description["added_tokens"], key=lambda token: token["id"]):
+        text, is_next = token["content"], token["id"] == len(model["vocab"])
+        is_piece = not token["special"] and len(text.split()) == 1
+        if is_next and is_unigram:
+            model["vocab"].append([text, 0.0])
+        elif is_next:
+            model["vocab"][text] = token["id"]
+        # No merge leads to a longer piece of a BPE vocabulary.
+        if not (token["id"] < len(model["vocab"]) and is_piece and (is_unigram or len(text) == 1)):
+            kept.append(token)
+    return {**description, "added_tokens": kept}
 
 
 class TextEncoder:
@@ -39,6 +58,9 @@ class TextEncoder:
         self.parses_special_tokens = parse_special_tokens
         self._unknown_id = tokenizer.unk_token_id
         self._backends: dict[bool, tuple[tokenizers.Tokenizer, dict[int, int]]] = {}
+        marks_words = "Metaspace" in json.dumps(description["pre_tokenizer"])
+        self._loses_spacing = marks_words and not all(token["special"] for token in added)
+        self._writer: Optional[TextEncoder] = None
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_backends": {}}  # pickling would lose `encode_special_tokens`
@@ -93,6 +115,21 @@ class TextEncoder:
     def encode_side(self, text: str, is_target: bool) -> list[int]:
         """A prompt or a completion by itself. This kind of tokenizer cuts both alike."""
         return [token for piece in self.pieces([text]) for token in self.encode([piece])[0]]
+
+    def encode_to_write(self, text: str) -> list[int]:
+        """Tokens that decode to the text.
+
+        SentencePiece starts a word after an added token and drops the space before one, so "x<=5"
+        would come back as "x< =5". As a piece of the vocabulary, the token has neither effect.
+        """
+        if self._loses_spacing and self._writer is None:
+            description, writer = _as_pieces(json.loads(self._description)), copy.copy(self)
+            writer._description, writer._added = (
+                json.dumps(description),
+                description["added_tokens"],
+            )
+            self._writer = writer
+        return (self._writer or self).encode_side(text, is_target=True)
 
     def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """One text's ids at a time: thousands of live lists set off full garbage collections."""

@@ -73,8 +73,9 @@ def expect(model: Model, folder: Path, has_best_weights: bool = False) -> None:
     if config is not None:
         # The run's vocabulary is only what was added to that of the earlier archive.
         model.vocab.save_to_files(str(folder / _OWN_VOCABULARY))
-        for carried in (path for path in (folder / "vocabulary").glob(".*") if path.is_dir()):
-            shutil.copytree(carried, folder / _OWN_VOCABULARY / carried.name)
+        for carried in (folder / "vocabulary").glob(".*"):
+            copy = shutil.copytree if carried.is_dir() else shutil.copy
+            copy(carried, folder / _OWN_VOCABULARY / carried.name)
     torch.save((weights, samples, device, json.dumps(config)), folder / _EXPECTED)
 
 
@@ -144,11 +145,12 @@ class Archiver:
                 finally:
                     forget_expected(self._folder)
 
-    def _compare(self, archive: Path) -> None:
+    def _compare(self, archive: Path) -> Archive:
         assert self._expected is not None
         weights, samples, device, _ = self._expected
         with verifying.opening(), remote_code.trusting():
-            model = open_on_host(archive, near=torch.device(device)).model
+            opened = open_on_host(archive, near=torch.device(device))
+            model = opened.model
             for path, (tokens, ids, outputs) in samples.items():
                 exportable = all_exportables(model)[path]()
                 if _tokens(exportable) != tokens:
@@ -158,18 +160,18 @@ class Archiver:
         found = _checksums(model.state_dict())
         for name in (name for name in weights if found.get(name) != weights[name]):
             raise SavedModelError(f"its weight {name} is not the trained one")
+        return opened
 
-    def verify(self, archive: Path) -> bool:
-        """False for a run with nothing to go by: it was interrupted, or is not the plugin's."""
+    def verify(self, archive: Path) -> Optional[Archive]:
+        """The opened archive. None for a run that was interrupted, or is not the plugin's."""
         if self._expected is None:
-            return False
+            return None
         if self._size > _LARGE_BYTES:
             logger.info("Opening the archive again, to check it.")
         try:
-            self._compare(archive)
+            return self._compare(archive)
         except SavedModelError as error:
             raise SavedModelError(
                 f"The archive was not kept: {error.message}. The checkpoints and best.th are "
                 f"intact in {self._folder}; once the cause is mended, --recover writes it again."
             ) from error
-        return True

@@ -4,19 +4,19 @@ import copy
 import json
 import re
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Mapping, NamedTuple, Optional
 
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
+from allennlp_finetune.exporting import usage
 from allennlp_finetune.exporting.exportable import Exportable
 from allennlp_finetune.hub import ADAPTER_CONFIG
 from allennlp_finetune.modeling.heads import TAGGER
 from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, head_config
 from allennlp_finetune.modeling.tasks.spans import Scheme
-
-_QUANTIZATION = "quantization_config.json"
+from allennlp_finetune.modeling.tasks.tagger import tagged_text_of
 
 
 class Training(NamedTuple):
@@ -26,13 +26,25 @@ class Training(NamedTuple):
     data: Mapping[str, str] = {}
     metrics: Mapping[str, object] = {}
     chat_template_kwargs: Mapping[str, object] = {}
-    prompt_template: str = ""
+    inputs: usage.Inputs = usage.Inputs()
+    #: Of the export, as its user named it.
+    path: str = "."
 
     @classmethod
-    def of(cls, reader: object, data: Mapping[str, str]) -> "Training":
+    def of(
+        cls, reader: object, data: Mapping[str, str], is_chat: Optional[bool] = None
+    ) -> "Training":
+        """Without the data at hand, a model with a chat template is taken to have had chats."""
         settings = getattr(reader, "prompt_settings", {})
-        variables, template = settings.get("chat_template_kwargs"), settings.get("prompt_template")
-        return cls(data, {}, variables or {}, template or "")
+        template = settings.get("prompt_template") or ""
+        inputs = usage.Inputs(
+            bool(settings.get("chat_template")) and not template if is_chat is None else is_chat,
+            getattr(reader, "takes_pairs", False),
+            template,
+            getattr(reader, "template_fields", ()),
+            getattr(reader, "max_length", 0),
+        )
+        return cls(data, {}, settings.get("chat_template_kwargs") or {}, inputs)
 
 
 def _with_defaults(template: str, variables: Mapping[str, object]) -> str:
@@ -58,9 +70,12 @@ def _tokenizer_to_ship(exportable: Exportable, training: Training) -> PreTrained
         else []
     )
     template = getattr(tokenizer, "chat_template", None)
-    if not plain and not (template and variables):
+    pads_wrongly = exportable.pads_right and tokenizer.padding_side != "right"
+    if not (plain or pads_wrongly or (template and variables)):
         return tokenizer
     tokenizer = copy.deepcopy(tokenizer)
+    if pads_wrongly:
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     # A pipeline leaves an end token out of its text only if that token is special.
     options = ("single_word", "lstrip", "rstrip", "normalized")
     special = [
@@ -75,9 +90,11 @@ def _tokenizer_to_ship(exportable: Exportable, training: Training) -> PreTrained
 
 
 def _how_a_pipeline_groups(exportable: Exportable) -> list[str]:
-    """It gives each token the predictor's tag, but has rules of its own for words and entities."""
+    """A tagger that was not trained on raw text may give it other entities than the predictor."""
+    if learned := tagged_text_of(exportable.transformer.config):
+        return [f'Give a pipeline aggregation_strategy="{learned.aggregation_strategy}".']
     tags, notes = list(exportable.transformer.config.id2label.values()), []
-    scheme = Scheme(tags)
+    scheme = Scheme(tags, needs_prefix=True)
     if scheme.marks_spans and any(
         scheme.parse(tag) and tag[:2] not in ("B-", "I-") for tag in tags
     ):
@@ -114,21 +131,21 @@ def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[
     if kind := kind_of(exportable.transformer.config):
         notes.append(
             f"It was trained on a base in {kind}. Open that with the BitsAndBytesConfig in "
-            f"{_QUANTIZATION}."
+            f"{usage.QUANTIZATION_CONFIG}."
             if adapter
             else f"It holds the {kind} base that it was trained on as plain floats."
         )
     if exportable.pipeline == TAGGER.pipeline:
         notes += _how_a_pipeline_groups(exportable)
-    if training.prompt_template:
-        notes.append("It does not apply 'prompt_template', which its README.md has.")
+    if training.inputs.prompt_template:
+        notes.append("The example in its README.md applies 'prompt_template'.")
     return notes
 
 
-def _literal(text: object) -> str:
+def _literal(text: object, language: str = "text") -> str:
     """A block in which Markdown and HTML stay text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", str(text)))])
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _card(exportable: Exportable, training: Training, adapter: bool) -> str:
@@ -140,19 +157,22 @@ def _card(exportable: Exportable, training: Training, adapter: bool) -> str:
         front["pipeline_tag"] = exportable.pipeline
     if re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", base) and not Path(base).exists():
         front["base_model"] = base  # the hub refuses a card that names a folder here
+    example = usage.example(exportable, training.inputs, adapter, training.path)
     shown = re.compile(r"(best_|initial_validation_|test_)(?!.*_MB$)")
     numbers = {k: v for k, v in training.metrics.items() if isinstance(v, (int, float))}
     sections = {
         "Base": f"{base} at commit {commit}" if commit else base,
         "Data": "\n".join(f"{name}: {summary}" for name, summary in training.data.items()),
         "Metrics": "\n".join(f"{k}: {v:.6g}" for k, v in numbers.items() if shown.match(k)),
-        "Prompt template": training.prompt_template,
+        "Prompt template": training.inputs.prompt_template,
     }
     return "\n\n".join(
         [
             "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in front.items()), "---"]),
             f"# {type(exportable.transformer).__name__}, trained with allennlp_finetune",
             *left_out(exportable, training, adapter),
+            "## Use",
+            _literal("\n\n".join(example), "python"),
             *(f"## {title}\n\n{_literal(text)}" for title, text in sections.items() if text),
         ]
     )
@@ -169,7 +189,9 @@ def write_companions(
         keys = json.dumps(head_config(exportable.transformer.config), indent=2)
         (folder / HEAD_CONFIG).write_text(keys, encoding="utf-8")
     if adapter and kind_of(exportable.transformer.config):
-        exportable.transformer.config.quantization_config.to_json_file(folder / _QUANTIZATION)
+        exportable.transformer.config.quantization_config.to_json_file(
+            folder / usage.QUANTIZATION_CONFIG
+        )
     outer = exportable.provenance and exportable.provenance.outer_config
     if outer and not adapter:
         inner = json.loads((folder / "config.json").read_bytes())

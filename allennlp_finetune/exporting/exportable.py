@@ -2,9 +2,10 @@
 
 import copy
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Callable, Optional
+from typing import Any, Callable, ContextManager, Optional
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ from allennlp_finetune.hub import HubOptions
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.loading import load_options
+from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.modeling.quantization import is_quantized
 from allennlp_finetune.snapshot import Provenance
 
@@ -47,6 +49,11 @@ class Exportable:
     adapter_weights: list[torch.nn.Parameter] = field(default_factory=list)
     #: The model's parts that have weights, and are no part of the export.
     other_modules: tuple[str, ...] = ()
+    generates: bool = False
+    #: For a classifier or a tagger, whose positions would shift behind padding on the left.
+    pads_right: bool = False
+    #: In this block the transformer alone gives what the whole model gives.
+    standing_alone: Callable[[], ContextManager[None]] = nullcontext
 
     def whole_model(self) -> PreTrainedModel:
         """A plain transformers model with the trained weights. The live model is not changed."""
@@ -117,6 +124,9 @@ def _from_our_model(model: TransformerModel) -> Exportable:
         hub=HubOptions(model.provenance.commit, source.hub.trust_remote_code),
         added_tokens=source.added_tokens,
         adapter_weights=[weights[name] for name in model.adapter_names],
+        generates=model.objective in OBJECTIVES and OBJECTIVES[model.objective].is_autoregressive,
+        pads_right=model.ignores_padding,
+        standing_alone=model.standing_alone,
     )
 
 

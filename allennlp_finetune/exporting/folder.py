@@ -36,6 +36,14 @@ def check_destination(directory: Path) -> None:
     _exported_files(directory)
 
 
+def check_holds_no_export(directory: Path) -> None:
+    if (directory / MANIFEST).is_file():
+        raise ConfigurationError(
+            f"The export's directory {str(directory)!r} holds the export of another run. Choose "
+            "a new directory, or replace that export with --force."
+        )
+
+
 def check_spares_base(exportable: Exportable, directory: Path) -> None:
     """Adapters and checkpoints that leave frozen weights out are of no use without their base."""
     base = exportable.provenance and Path(exportable.provenance.base)
@@ -78,14 +86,15 @@ def write(
 
     With `verify`, returns how far the reloaded outputs differ.
     """
-    with torch.random.fork_rng([]):
-        saved = _save(exportable, folder, adapter)
-    weight_shards.rename_apart_from(taken, folder)
-    write_companions(exportable, training, adapter, folder)
-    files = sorted(path.name for path in folder.iterdir())
-    manifest = json.dumps({"format": FORMAT, "files": files})
-    (folder / MANIFEST).write_text(manifest, encoding="utf-8")
-    return compare_reloaded(exportable, saved, folder) if verify else 0.0
+    with exportable.standing_alone():
+        with torch.random.fork_rng([]):
+            saved = _save(exportable, folder, adapter)
+        weight_shards.rename_apart_from(taken, folder)
+        write_companions(exportable, training, adapter, folder)
+        files = sorted(path.name for path in folder.iterdir())
+        manifest = json.dumps({"format": FORMAT, "files": files})
+        (folder / MANIFEST).write_text(manifest, encoding="utf-8")
+        return compare_reloaded(exportable, saved, folder) if verify else 0.0
 
 
 def withdraw(directory: Path) -> None:
@@ -102,7 +111,7 @@ def export(
     training: Training = _UNKNOWN,
 ) -> float:
     """Write or refresh the folder. With `verify`, returns how far the reloaded outputs differ."""
-    directory = directory.resolve()
+    training, directory = training._replace(path=str(directory)), directory.resolve()
     old_files = _exported_files(directory)
     directory.parent.mkdir(parents=True, exist_ok=True)
     with staged(directory) as partial:

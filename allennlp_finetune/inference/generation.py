@@ -1,6 +1,6 @@
 """Continues prompts with transformers' own `generate`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Optional
 
 import torch
@@ -8,45 +8,60 @@ from allennlp.common.util import JsonDict
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from allennlp_finetune.inference.padding import cache_options, ignores_padding, padded
+from allennlp_finetune.modeling.generation_config import USUAL_LENGTH
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import require
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    max_new_tokens: int
+    """None is the model's own setting."""
+
+    max_new_tokens: Optional[int] = None
     #: 0 is greedy.
-    temperature: float
-    top_k: Optional[int]
-    top_p: float
-    repetition_penalty: float
-    seed: Optional[int]
-    #: None is the checkpoint's own, which is usually 1.
+    temperature: Optional[float] = None
+    top_k: Optional[int] = None
+    top_p: Optional[float] = None
+    repetition_penalty: Optional[float] = None
+    seed: Optional[int] = None
     num_beams: Optional[int] = None
 
     def __post_init__(self) -> None:
-        for key in ("max_new_tokens", "top_k", "num_beams"):
-            value = getattr(self, key)
-            is_valid = (type(value) is int and value >= 1) or (
-                value is None and key != "max_new_tokens"
-            )
-            require(is_valid, key, value, "a whole number from 1")
-        for key in ("temperature", "top_p", "repetition_penalty"):
-            value = getattr(self, key)
-            require(type(value) in (int, float) and value >= 0, key, value, "a number from 0")
-        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        for key, value in asdict(self).items():
+            if value is not None and key in ("max_new_tokens", "top_k", "num_beams"):
+                require(type(value) is int and value >= 1, key, value, "a whole number from 1")
+            elif value is not None and key != "seed":
+                require(type(value) in (int, float) and value >= 0, key, value, "a number from 0")
+        require(
+            self.top_p is None or 0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1"
+        )
         require(self.seed is None or type(self.seed) is int, "seed", self.seed, "a whole number")
-        if self.top_p < 1:
-            require(self.temperature > 0, "temperature", self.temperature, "above 0 with top_p")
 
-    def for_transformers(self) -> dict[str, float]:
-        options = {"do_sample": False, "repetition_penalty": float(self.repetition_penalty)}
-        options.update(num_return_sequences=1, return_dict_in_generate=False)
+    def of_model(self, model: TransformerLanguageModel) -> "GenerationOptions":
+        """With the model's settings where these have none."""
+        settings = _settings(model)
+        own = {"max_new_tokens": getattr(settings, "max_new_tokens", None) or USUAL_LENGTH}
+        own.update(temperature=0.0, top_p=1.0, repetition_penalty=1.0)
+        if model.generates:
+            own.update(repetition_penalty=settings.repetition_penalty or 1.0)
+        if model.generates and settings.do_sample and self.temperature != 0:
+            own.update(temperature=settings.temperature or 1.0, top_k=settings.top_k or None)
+            own.update(top_p=settings.top_p or 1.0)
+        full = replace(self, **{key: v for key, v in own.items() if getattr(self, key) is None})
+        for key in ("top_k", "top_p"):
+            if getattr(full, key) not in (None, 1):
+                require(bool(full.temperature), "temperature", 0, f"above 0 with {key}")
+        return full
+
+    def for_transformers(self) -> dict[str, object]:
+        """Of options that `of_model` has completed."""
+        options: dict[str, object] = {"do_sample": bool(self.temperature)}
+        options.update(repetition_penalty=float(self.repetition_penalty or 1))
         if self.num_beams is not None:
             options.update(num_beams=self.num_beams)
-        if self.temperature > 0:
-            options.update(do_sample=True, temperature=float(self.temperature))
-            options.update(top_k=self.top_k or 0, top_p=float(self.top_p))
+        if self.temperature:
+            options.update(temperature=float(self.temperature), top_k=self.top_k or 0)
+            options.update(top_p=float(self.top_p or 1))
         return options
 
 
@@ -71,16 +86,18 @@ def generate(
             "A masked model cannot continue a prompt. Give it "
             f'{{"text": "... {model.tokenizer.mask_token} ..."}} to fill in.'
         )
+    options = options.of_model(model)
+    wanted = options.max_new_tokens or USUAL_LENGTH
     # What stands before the new tokens in the decoder: the prompts, or only its start.
     has_encoder = model.training_objective.has_encoder
     width = 1 if has_encoder else max(map(len, prompts))
-    room = (model.target_limit or width + options.max_new_tokens) - width
+    room = (model.target_limit or width + wanted) - width
     stop_ids = _stop_ids(model, end_ids)
     pad_id = stop_ids[0] if stop_ids else 0
     is_independent = options.seed is None and options.repetition_penalty == 1
     if len(prompts) > 1 and not (
         is_independent
-        and room >= options.max_new_tokens
+        and room >= wanted
         and ignores_padding(model.transformer, model.sample, pad_id)
     ):
         # In these cases a prompt's result would depend on its neighbours or its padding.
@@ -91,7 +108,7 @@ def generate(
             "the reply. Shorten the prompt."
         )
     device, cache = model.transformer.device, cache_options(model.transformer, model.sample, pad_id)
-    most = min(room, options.max_new_tokens)
+    most = min(room, wanted)
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices, enabled=options.seed is not None):
         if options.seed is not None:
@@ -101,6 +118,8 @@ def generate(
             max_new_tokens=most,
             pad_token_id=pad_id,
             eos_token_id=stop_ids[0] if len(stop_ids) == 1 else stop_ids or None,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
             **options.for_transformers(),
             **cache,
         )

@@ -11,6 +11,8 @@ from allennlp.models import Model
 from allennlp.nn.util import move_to_device
 from allennlp.predictors import Predictor
 
+from allennlp_finetune.data.labelled.word_rows import Tagged
+from allennlp_finetune.modeling.tasks.example import STARTS
 from allennlp_finetune.registration import register
 
 _ROWS_AT_ONCE = 32
@@ -85,20 +87,33 @@ class TransformerTaggerPredictor(_TaskPredictor):
     """Gives `words`, their `tags`, and the `entities` that those mark in the text."""
 
     def predict_batch_json(self, inputs: List[JsonDict]) -> List[JsonDict]:
-        requests = list(map(self._dataset_reader.instances_for, inputs))
-        tagged = iter(self._outputs([row for rows, _, _ in requests for row in rows], "tags"))
-        scheme, results = self._model.scheme, []
-        for rows, text, places in requests:
-            tags = [tag for _ in rows for tag in next(tagged)["tags"]]
-            entities = []
-            for span in scheme.spans(tags) if scheme.marks_spans else []:
-                start, end = places[span.start][0], places[span.stop - 1][1]
-                entities.append(
-                    {"type": span.type, "text": text[start:end], "start": start, "end": end}
+        learned = self._model.tagged_text
+        requests = [self._dataset_reader.sentences_for(request, learned) for request in inputs]
+        rows = [row for _, sentences in requests for _, own in sentences for row in own]
+        tagged = iter(self._outputs(rows, "tags"))
+        results = []
+        for text, sentences in requests:
+            result: JsonDict = {"words": [], "tags": [], "entities": []}
+            for sentence, own in sentences:
+                labels = [label for _ in own for label in next(tagged)["tags"]]
+                roles = (
+                    r for row in sentence.rows for r in row.pieces or [STARTS] * len(row.inputs)
                 )
-            words = [text[start:end] for start, end in places]
-            results.append({"words": words, "tags": tags, "entities": entities})
+                of_words = [label for label, role in zip(labels, roles) if role == STARTS]
+                result["words"] += [text[start:end] for start, end in sentence.words]
+                result["tags"] += self._model.written(of_words)
+                result["entities"] += self._entities(text, sentence, labels)
+            results.append(result)
         return results
+
+    def _entities(self, text: str, sentence: Tagged, labels: List[str]) -> List[JsonDict]:
+        scheme, entities = self._model.scheme, []
+        for span in scheme.spans(labels) if scheme.marks_spans else []:
+            if filled := [(a, b) for a, b in sentence.pieces[span.start : span.stop] if a < b]:
+                start, end = filled[0][0], filled[-1][1]
+                found = {"type": span.type, "text": text[start:end], "start": start, "end": end}
+                entities.append(found)
+        return entities
 
     def predict_batch_instance(self, instances: List[Instance]) -> List[JsonDict]:
         examples = [instance["examples"].example for instance in instances]

@@ -1,11 +1,12 @@
 """What our models share: a Hugging Face model, loaded from a checkpoint or out of an archive."""
 
 import dataclasses
+import functools
 import logging
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, NamedTuple, Optional, TypeVar
+from typing import Callable, ContextManager, Iterator, Mapping, NamedTuple, Optional, TypeVar
 
 import torch
 from allennlp.common import Params
@@ -15,6 +16,7 @@ from allennlp.models import Model
 from allennlp.nn import InitializerApplicator
 from torch import Tensor
 
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.hub import ADAPTER_CONFIG, find_origin
 from allennlp_finetune.modeling import attention_kernels, building, placement, quantization
 from allennlp_finetune.modeling import lora as adapters
@@ -36,6 +38,13 @@ logger = logging.getLogger(__name__)
 
 _Found = TypeVar("_Found")
 _OUT_OF_MEMORY = (getattr(torch.cuda, "OutOfMemoryError", MemoryError),)
+# Fields of a model's config that are set from elsewhere, and the fix for each.
+_OVERWRITTEN = {
+    **dict.fromkeys(("dtype", "torch_dtype"), "Set the model's 'dtype' in its place."),
+    **dict.fromkeys(("num_labels", "id2label", "label2id"), "The labels come from the data."),
+    "problem_type": "Set a classifier's 'problem' in its place.",
+    "quantization_config": "Set the model's 'quantization' in its place.",
+}
 
 
 class _Archive(NamedTuple):
@@ -58,6 +67,13 @@ class TransformerModel(CheckedKeys, Model):
     default_validation_metric = "-loss"
     #: Whether each block has its weights only while it runs, as under FSDP.
     is_sharded = False
+    #: Whether a classifier's or a tagger's result is the same with padding after a row.
+    ignores_padding = False
+
+    @functools.cached_property
+    def defaults(self) -> Defaults:
+        """`_build` asks for them, while an archive's folder is still there."""
+        return Defaults.of(self.serialization_dir)
 
     @contextmanager
     def _refusing_what_fails(self) -> Iterator[None]:
@@ -99,7 +115,11 @@ class TransformerModel(CheckedKeys, Model):
         self._placement = placement.current() or placement.Placement()
         snapshot = Snapshot.find(archive.folder, recipe.source)
         is_stored = snapshot is not None and snapshot.model_name == recipe.model_name
-        self._awaits_stored_weights = is_stored
+        self._awaits_stored_weights, defaults = is_stored, self.defaults
+        for key in _OVERWRITTEN.keys() & (overrides if isinstance(overrides, Mapping) else ()):
+            problem = f"'config_overrides' sets '{key}', which would have no effect."
+            if not is_stored:
+                defaults.refuse(ConfigurationError(f"{problem} {_OVERWRITTEN[key]}"))
         if recipe.quantization is not None and not is_stored:
             origin = find_origin(recipe.model_name, recipe.source.hub)
             has_adapter = lora is not None or origin.adapter_config is not None
@@ -116,6 +136,7 @@ class TransformerModel(CheckedKeys, Model):
         self.transformer, self.tokenizer = built.transformer, built.tokenizer
         self.objective, self.provenance = built.objective, built.provenance
         self.reloadable, self._checkpoint_limit = built.reloadable, built.position_limit
+        self.has_trained_head = built.has_trained_head
         #: Of the rows, or of the prompts where a decoder has a limit of its own.
         self.position_limit = position_limit(self.transformer.config, "encoder")
         self.target_limit = position_limit(self.transformer.config, "decoder")
@@ -159,6 +180,9 @@ class TransformerModel(CheckedKeys, Model):
     ) -> Optional[torch.nn.Module]:
         options = options and adapters.with_token_ids(options, self.tokenizer)
         stored = self.provenance.files.get(ADAPTER_CONFIG)
+        if options is not None and stored is None and self.defaults.trains_added_tokens:
+            added = self.recipe.source.added_tokens
+            options = adapters.with_added_tokens(options, added, self.tokenizer, self.transformer)
         if stored is not None:
             options = adapters.options_of_adapter(stored, options, self.objective)
         if options is None:
@@ -178,6 +202,8 @@ class TransformerModel(CheckedKeys, Model):
             adapted = adapters.load_adapter(self.transformer, name, hub.revision)
             if any(checksum(t.weight) not in self.reloadable.checksums for t in tables if t):
                 self.provenance = dataclasses.replace(self.provenance, has_own_embeddings=True)
+        if self.defaults.trains_added_tokens:
+            adapters.share_token_rows(self.transformer)
         adapted.active_peft_config.revision = self.provenance.commit
         return adapted
 
@@ -230,6 +256,10 @@ class TransformerModel(CheckedKeys, Model):
         folder, recipe = Snapshot.folder_in(serialization_dir), self.recipe
         snapshot = Snapshot(folder, recipe.model_name, self.objective, self._checkpoint_limit)
         snapshot.write(recipe.source, self.transformer, self.tokenizer, self.provenance)
+
+    def standing_alone(self) -> ContextManager[None]:
+        """For an export. In the block, the transformer by itself gives the model's outputs."""
+        return nullcontext()
 
     def with_weights(self, work: Callable[[], _Found]) -> _Found:
         """For work on the transformer outside `forward`. FSDP gathers its weights around this."""

@@ -6,7 +6,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Mapping, Optional
+from typing import Mapping, NamedTuple, Optional
 
 import torch
 import transformers
@@ -28,6 +28,7 @@ from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.placement import CPU, Placement
 from allennlp_finetune.modeling.relabelling import Labels
 from allennlp_finetune.modeling.reloadable import Reloadable
+from allennlp_finetune.modeling.ties import untie_output
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     find_objective,
@@ -66,6 +67,8 @@ class Built:
     position_limit: Optional[int]
     provenance: Provenance
     reloadable: Reloadable = Reloadable()
+    #: Whether any row of a classifier's or a tagger's output layer is the checkpoint's.
+    has_trained_head: bool = False
 
 
 def _random(
@@ -112,6 +115,8 @@ def from_snapshot(
         )
     if stored is None:
         transformer = _random(*keys)
+        if snapshot.is_untied:
+            untie_output(transformer)
     else:
         quantization.bitsandbytes("This quantised model")
         with loading.without_load_report(True), todays_defaults():
@@ -155,35 +160,68 @@ def _take_generation_config(transformer: PreTrainedModel, name: str, hub: HubOpt
         transformer.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
 
 
-def _set_labels(
+class _Relabelling(NamedTuple):
+    labels: Labels
+    #: Those of the checkpoint's head, if it has one.
+    own: Optional[Labels]
+
+    @property
+    def kept_rows(self) -> int:
+        return sum(row is not None for row in self.labels.rows_in(self.own)) if self.own else 0
+
+    @property
+    def keeps_head(self) -> bool:
+        return self.own is not None and self.labels.in_order_of(self.own) == self.labels
+
+
+def _choose_labels(
     recipe: Recipe, origin: Origin, config: PretrainedConfig, begun: Optional[Snapshot]
-) -> bool:
-    """True if the checkpoint's output layer is not for them."""
+) -> _Relabelling:
     assert recipe.labels is not None and recipe.objective is not None
     head, labels, name = HEADS[recipe.objective], recipe.labels, recipe.model_name
     own = None if recipe.from_scratch else relabelling.labels_of_checkpoint(config, head)
     is_open = own is not None and own.problem == "single_label" and not config.problem_type
     if own is not None and is_open and labels.problem == "multi_label":
         own = Labels(own.names, labels.problem)  # transformers goes by the data then, too
-    if begun is not None and begun.model_name == name:  # the run keeps to its order of labels
-        earlier = Labels.of_config(begun.config(recipe.source.hub.trust_remote_code))
-        labels = earlier if earlier.fits(labels) else labels
     if origin.adapter_config is not None:
         own = relabelling.labels_of_adapter(name, recipe.source.hub, labels)
-    is_kept = own is not None and (own.fits(labels) or not labels.names)
-    if own is not None and is_kept:
-        labels = own
+    if own is not None:
+        labels = (labels.in_order_of(own) or labels) if labels.names else own
+    if begun is not None and begun.model_name == name:  # the run keeps to its order of labels
+        earlier = Labels.of_config(begun.config(recipe.source.hub.trust_remote_code))
+        labels = labels.in_order_of(earlier) or labels
+    chosen = _Relabelling(labels, own)
+    if chosen.keeps_head:
         logger.info(f"The head of {name} is kept, for {labels}.")
     elif len(labels.names) < 1 + (labels.problem == "single_label"):
         raise ConfigurationError(
             f"A {head.noun} needs two labels or more, but the data has {list(labels.names)}. Check "
             "which field or column the reader takes them from, and that it is of the model's type."
         )
+    elif chosen.kept_rows:
+        logger.info(
+            f"The {head.noun} has {labels}. For {chosen.kept_rows:,} of them it keeps what the "
+            f"head of {name} has learned."
+        )
     else:
         replaced = f" That of {name} is for {own}." if own else ""
         logger.info(f"The {head.noun} gets a new head, for {labels}.{replaced}")
-    labels.write_to(config, head)
-    return not is_kept
+    return chosen
+
+
+def _as_adapter_was_trained(recipe: Recipe, begun: Optional[Snapshot]) -> Recipe:
+    """An adapter has learned to make up for the rounding of its base, if that was quantised."""
+    hub = recipe.source.hub
+    path = find_file(recipe.model_name, "quantization_config.json", hub)
+    if path is None or recipe.quantization is not None:
+        return recipe
+    if begun is not None:
+        kind = quantization.kind_of(begun.config(hub.trust_remote_code))
+    else:
+        kind = quantization.kind_in(json.loads(path.read_bytes()))
+    if kind is not None:
+        logger.info(f"The base of {recipe.model_name} is loaded in {kind}, as it was trained.")
+    return dataclasses.replace(recipe, quantization=kind)
 
 
 def _quantization_kind(recipe: Recipe, config: PretrainedConfig) -> Optional[str]:
@@ -260,13 +298,12 @@ def _from_checkpoint(recipe: Recipe, begun: Optional[Snapshot], placement: Place
     tokenizer = source.load() if begun is None else begun.tokenizer(hub.trust_remote_code)
     if origin.adapter_config is not None:
         _check_adapter_keys(recipe, tokenizer)
-        is_for_quantized = find_file(recipe.model_name, "quantization_config.json", hub)
-        if is_for_quantized and not _quantization_kind(recipe, config):
-            logger.warning(
-                f"The adapter {recipe.model_name} was trained on a quantised base, and gets one in "
-                "floats. To go on as it was trained, set 'quantization'."
-            )
-    has_new_head = recipe.labels is not None and _set_labels(recipe, origin, config, begun)
+        recipe = _as_adapter_was_trained(recipe, begun)
+    chosen = recipe.labels and _choose_labels(recipe, origin, config, begun)
+    # A head for other labels is loaded as it is, and then rearranged.
+    rearranges = chosen and chosen.own and not (chosen.keeps_head or placement.is_empty)
+    if chosen and not rearranges:
+        chosen.labels.write_to(config, HEADS[objective])
     has_other_tokenizer = source.name != recipe.model_name
     reloadable, has_own_embeddings = Reloadable(), bool(source.added_tokens)
     if recipe.from_scratch:
@@ -281,11 +318,12 @@ def _from_checkpoint(recipe: Recipe, begun: Optional[Snapshot], placement: Place
     else:
         if has_other_tokenizer:
             loading.check_same_vocabulary(recipe.model_name, source)
-        keys = objective, recipe.dtype, _load_options(recipe, config, objective, placement)
-        transformer, random_names = loading.load_pretrained(origin, config, *keys)
+        options = recipe.dtype, _load_options(recipe, config, objective, placement)
+        transformer, random_names = loading.load_pretrained(origin, config, objective, *options)
         _check_can_be_stored(recipe, transformer)
-        if has_new_head:
-            random_names += relabelling.renew_output_layer(transformer, random_names)
+        if chosen and chosen.own and rearranges:
+            keys = chosen.labels, chosen.own, HEADS[objective]
+            random_names += relabelling.relabel(transformer, *keys)
         first_new_row = loading.embed_new_tokens(transformer, tokenizer, source)
         has_own_embeddings = first_new_row < len(tokenizer)
         reloadable = Reloadable.of(transformer, random_names, range(first_new_row, len(tokenizer)))
@@ -305,4 +343,5 @@ def _from_checkpoint(recipe: Recipe, begun: Optional[Snapshot], placement: Place
         else None,
     )
     limit = position_limit(own_config)
-    return Built(transformer, tokenizer, objective, limit, provenance, reloadable)
+    is_trained = bool(chosen and chosen.kept_rows)
+    return Built(transformer, tokenizer, objective, limit, provenance, reloadable, is_trained)

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import json
+import re
 import warnings
 from types import ModuleType
-from typing import Mapping, Optional
+from typing import Mapping, Optional, Sequence
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -45,6 +46,42 @@ def with_token_ids(options: Options, tokenizer: PreTrainedTokenizerBase) -> Opti
     return {**options, "trainable_token_indices": [ids[t][0] if t in ids else t for t in tokens]}
 
 
+def _is_named(path: str, names: object) -> bool:
+    """As peft matches a list of modules, or a pattern."""
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, path))
+    return isinstance(names, list) and any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def with_added_tokens(
+    options: Options,
+    added: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    transformer: PreTrainedModel,
+) -> Options:
+    """Has the rows of added tokens train in each table, unless the options already train that."""
+    encoded = (tokenizer.encode(token, add_special_tokens=False) for token in added)
+    ids = [one[0] for one in encoded if len(one) == 1]
+    given = options.get("trainable_token_indices") or [] if isinstance(options, Mapping) else None
+    if not ids or not isinstance(given, list):
+        return options
+    tables = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+    is_apart = hasattr(tables[1], "weight") and tables[1].weight is not tables[0].weight
+    # Beside an encoder, each stack has a table of its own, over the one weight.
+    own = [
+        path
+        for path, one in transformer.named_modules(remove_duplicate=False)
+        if one in tables
+        or (isinstance(one, torch.nn.Embedding) and one.weight.shape == tables[0].weight.shape)
+    ]
+    named = options.get("modules_to_save"), options.get("target_modules")
+    frozen = [path for path in own if not any(_is_named(path, names) for names in named)]
+    if not frozen or (frozen != own and not is_apart):
+        return options
+    ids = sorted({*given, *ids})
+    return {**options, "trainable_token_indices": dict.fromkeys(frozen, ids) if is_apart else ids}
+
+
 def options_of_adapter(adapter_config: str, given: Optional[Options], objective: str) -> Options:
     """The options of a stored adapter. A config's own `lora` may repeat them, and no more."""
     known = {field.name for field in dataclasses.fields(_peft().LoraConfig)}
@@ -71,6 +108,15 @@ def options_of_adapter(adapter_config: str, given: Optional[Options], objective:
                 "merged export for a new adapter."
             )
     return {**stored, "inference_mode": False}
+
+
+def share_token_rows(transformer: PreTrainedModel) -> None:
+    """peft ties the trained rows of tables that share a weight only if the output layer does."""
+    first: dict[torch.Tensor, torch.nn.ParameterDict] = {}
+    for layer in transformer.modules():
+        if (rows := layer._modules.get("trainable_tokens_delta")) is not None:
+            own = first.setdefault(layer.base_layer.weight, rows)
+            rows.update({name: own[name] for name in rows if own[name].shape == rows[name].shape})
 
 
 def load_adapter(base: PreTrainedModel, name: str, revision: Optional[str]) -> torch.nn.Module:

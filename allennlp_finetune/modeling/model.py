@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from typing import Any, ContextManager, Dict, Optional
+from typing import Any, ContextManager, Dict, Iterable, Mapping, Optional
 
 import torch
 from allennlp.data import Vocabulary
@@ -13,6 +13,7 @@ from torch import Tensor
 from allennlp_compat.patch import replaced
 from allennlp_finetune.hub import HubOptions
 from allennlp_finetune.modeling import attention_kernels, building, loading
+from allennlp_finetune.modeling import generation_config as generating
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.head import check_smoothing
 from allennlp_finetune.modeling.loss import LossSums, sums_from_hidden, sums_from_logits
@@ -70,6 +71,7 @@ class TransformerLanguageModel(TransformerModel):
         trust_remote_code: bool = False,
         attn_implementation: Optional[str] = None,
         quantization: Optional[str] = None,
+        generation_config: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(vocab, **kwargs)
@@ -91,6 +93,8 @@ class TransformerLanguageModel(TransformerModel):
         #: What the objective does; `objective` is its name.
         self.training_objective = OBJECTIVES[self.objective](self.tokenizer, mask_probability)
         self.training_objective.set_up(self.transformer)
+        self._given_generation = {} if generation_config is None else generation_config
+        self._set_up_generation()
         #: Ordinary tokens, to find out on what the model does.
         self.sample = probe_tokens(self.transformer.config, ordinary_ids(self.tokenizer).tolist())
         probed = self.transformer, self.objective, self.sample
@@ -108,10 +112,51 @@ class TransformerLanguageModel(TransformerModel):
         #: Scores of generated text, which are reported with the metrics until their next reset.
         self.text_scores: dict[str, float] = {}
 
+    @property
+    def generates(self) -> bool:
+        """Under a generation config, which the classic stack does not have."""
+        settings = getattr(self.transformer, "generation_config", None)
+        return settings is not None and self.training_objective.is_autoregressive
+
+    def _set_up_generation(self) -> None:
+        given = self._given_generation
+        require(self.generates or not given, "generation_config", given, "left out for this model")
+        if self.generates and not (self._awaits_stored_weights and self.defaults.fits_generation):
+            generating.make_greedy(self.transformer)
+        self.generate_with({})
+
+    def generate_with(self, options: Mapping[str, object]) -> None:
+        """Make these the model's own settings. Its key `generation_config` has the last word."""
+        named = {"generation_metrics": options, "generation_config": self._given_generation}
+        for key, given in named.items():
+            if given and self.generates:
+                generating.override(self.transformer, given, key)
+
+    def learn_to_generate(self, answers: Iterable[generating.Answer]) -> None:
+        if not self.generates:
+            return
+        # mBART-25 has its language after the text, and starts its decoder with it.
+        language, first = getattr(self.tokenizer, "tgt_lang", None), None
+        if language and self.training_objective.has_encoder:
+            first = self.tokenizer(text_target="a")["input_ids"][0]
+        is_marked = (
+            first is not None
+            and first != self.tokenizer("a", add_special_tokens=False)["input_ids"][0]
+        )
+        changed = generating.fit_to_answers(self.transformer, answers, is_marked)
+        settings = self.transformer.generation_config
+        settings.max_new_tokens = min(settings.max_new_tokens, (self.target_limit or 2**31) - 1)
+        self.generate_with({})
+        if changed := [key for key in changed if key not in self._given_generation]:
+            logger.info(
+                f"The training answers contradict the checkpoint's {', '.join(changed)}, so "
+                "generation follows the answers. The model's 'generation_config' can set them."
+            )
+
     def stop_at(self, end_ids: list[int]) -> None:
         """Have `generate` stop at the tokens that training ends an answer with."""
-        settings = getattr(self.transformer, "generation_config", None)
-        if settings is not None and self.training_objective.is_autoregressive:
+        if self.generates:
+            settings = self.transformer.generation_config
             own = settings.eos_token_id
             own = own if isinstance(own, list) else [] if own is None else [own]
             if not set(end_ids) <= set(own):

@@ -61,7 +61,10 @@ def stored_settings(config: PretrainedConfig) -> dict[str, object]:
 
 def kind_of(config: PretrainedConfig) -> Optional[str]:
     """Of a checkpoint or a model that bitsandbytes has quantised."""
-    stored = stored_settings(config)
+    return kind_in(stored_settings(config))
+
+
+def kind_in(stored: Mapping[str, object]) -> Optional[str]:
     if stored.get("load_in_4bit"):
         return str(stored.get("bnb_4bit_quant_type", "fp4"))
     return "int8" if stored.get("load_in_8bit") else None

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from dataclasses import dataclass
-from typing import Collection, Optional
+import re
+from dataclasses import dataclass, field, replace
+from typing import Optional
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -12,6 +13,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from allennlp_finetune.hub import HubOptions, find_file
 from allennlp_finetune.modeling.heads import CLASSIFIER, Head
+from allennlp_finetune.modeling.tasks.spelling import spelling_key
 from allennlp_finetune.pretrained import text_config
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ PROBLEMS = {
 class Labels:
     names: tuple[str, ...]
     problem: str
+    #: Whether another spelling is another label.
+    are_exact: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, id2label: JsonDict, problem_type: Optional[str]) -> "Labels":
@@ -41,9 +45,23 @@ class Labels:
     def of_config(cls, config: PretrainedConfig) -> "Labels":
         return cls.of(config.id2label, getattr(config, "problem_type", None))
 
-    def fits(self, other: "Labels") -> bool:
-        is_same = self.problem == "regression" or sorted(self.names) == sorted(other.names)
-        return self.problem == other.problem and is_same
+    def rows_in(self, own: "Labels") -> list[Optional[int]]:
+        """For each of these labels, its row in a head that has `own`."""
+        if "regression" in (self.problem, own.problem):
+            return [0 if self.problem == own.problem else None for _ in self.names]
+        rows = {name: row for row, name in enumerate(own.names)}
+        # transformers calls a class that has no name LABEL_0.
+        keys = (spelling_key(re.sub(r"^LABEL_(?=\d+$)", "", name)) for name in own.names)
+        by_key = {} if self.are_exact else {key: row for row, key in enumerate(keys)}
+        return [rows.get(name, by_key.get(spelling_key(name))) for name in self.names]
+
+    def in_order_of(self, own: "Labels") -> Optional["Labels"]:
+        """These labels as a head with `own` has them, if it has them all and no others."""
+        rows = self.rows_in(own)
+        is_same = len(rows) == len(own.names) and set(rows) == set(range(len(rows)))
+        if self.problem != own.problem or not is_same:
+            return None
+        return replace(self, names=tuple(name for _, name in sorted(zip(rows, self.names))))
 
     def write_to(self, config: PretrainedConfig, head: Head) -> None:
         config.id2label = dict(enumerate(self.names))
@@ -75,13 +93,14 @@ def labels_of_adapter(name: str, hub: HubOptions, wanted: Labels) -> Labels:
     path = find_file(name, HEAD_CONFIG, hub)
     stored = None if path is None else json.loads(path.read_bytes())
     own = stored and Labels.of(stored["id2label"], stored["problem_type"])
-    if not own or not own.fits(wanted):
+    ordered = own and wanted.in_order_of(own)
+    if not ordered:
         has = f"has a head for {own}" if own else "does not say which labels it has"
         raise ConfigurationError(
             f"'model_name' is the adapter {name!r}, which {has}, and the data has {wanted}. Go on "
             "from a merged export in its place, which gets a new head."
         )
-    return own
+    return ordered
 
 
 def head_modules(transformer: PreTrainedModel) -> list[str]:
@@ -97,18 +116,34 @@ def is_in_head(name: str, transformer: PreTrainedModel) -> bool:
     return name.split(".")[0] in modules or ("pooler" in modules and ".pooler." in name)
 
 
-def renew_output_layer(transformer: PreTrainedModel, random_names: Collection[str]) -> list[str]:
-    """One of the same shape was loaded, whatever its labels were. Returns its weights' names."""
-    config = transformer.config
-    path, layer = [
+def output_layer(transformer: PreTrainedModel) -> tuple[str, torch.nn.Linear]:
+    """With its path. Under an adapter it is the copy that trains."""
+    return [
         (path, module)
         for path, module in transformer.named_modules()
-        if isinstance(module, torch.nn.Linear) and module.out_features == config.num_labels
+        if isinstance(module, torch.nn.Linear)
+        and module.out_features == transformer.config.num_labels
     ][-1]
-    if f"{path}.weight" not in random_names:
-        torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", None) or 0.02)
-        if layer.bias is not None:
-            torch.nn.init.zeros_(layer.bias)
+
+
+def relabel(transformer: PreTrainedModel, labels: Labels, own: Labels, head: Head) -> list[str]:
+    """Gives a head for `own` these labels, and keeps its rows for those that it knows.
+
+    Returns the names of the weights that have changed.
+    """
+    (path, layer), config = output_layer(transformer), transformer.config
+    rows = labels.rows_in(own)
+    known = [index for index, row in enumerate(rows) if row is not None]
+    for name, old in list(layer.named_parameters()):
+        new = old.new_zeros(len(rows), *old.shape[1:])
+        if name == "weight":
+            new.normal_(std=getattr(config, "initializer_range", None) or 0.02)
+        new[known] = old.detach()[[rows[index] for index in known]]
+        setattr(layer, name, torch.nn.Parameter(new))
+    layer.out_features = len(rows)
+    labels.write_to(config, head)
+    if hasattr(transformer, "num_labels"):
+        transformer.num_labels = len(rows)
     return [name for name, _ in layer.named_parameters(path)]
 
 

@@ -23,6 +23,14 @@ def declare_untied(transformer: PreTrainedModel) -> None:
             module.config.tie_word_embeddings = False
 
 
+def untie_output(transformer: PreTrainedModel) -> None:
+    """T5's config says that it is tied, whatever was stored. Adapters go by what it says."""
+    first, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+    if getattr(head, "weight", None) is first.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        declare_untied(transformer)
+
+
 def correct_declared_tie(transformer: PreTrainedModel) -> None:
     """A checkpoint may say that it is tied and hold two tables, which transformers leaves apart."""
     ends = transformer.get_input_embeddings(), transformer.get_output_embeddings()

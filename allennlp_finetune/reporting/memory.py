@@ -119,10 +119,14 @@ def describe_memory(
     linear = [layer.weight.detach() for layer in layers]
     matrices = [w for name, w in weights.items() if w.dim() == 2 and w.dtype == torch.float32]
     total = _bytes(weights.values())
+    ratio = max(map(_state_ratio, inner_optimizers(trainer.optimizer)))
+    if any(weights[name].element_size() == 2 for name in trained):
+        # In float32: the state, what rounding left over, and a step's weights and gradients.
+        ratio = 2 * (ratio + 3)
     sizes = _Sizes(
         weights=total,
         trained=_bytes([weights[name] for name in trained]),
-        state_ratio=max(map(_state_ratio, inner_optimizers(trainer.optimizer))),
+        state_ratio=ratio,
         has_average=trainer._moving_average is not None,
         activations=0,
         loss=0,

@@ -1,16 +1,17 @@
 """Checks and connects the components, once the trainer has them all. --dry-run gets this far."""
 
-from allennlp.data import DataLoader
+import dataclasses
+
 from allennlp.models import Model
 from allennlp.training import GradientDescentTrainer
 
-from allennlp_finetune.data.labelled.reader import TransformerClassifierReader
-from allennlp_finetune.data.reader import TransformerLanguageModelReader
-from allennlp_finetune.modeling.model import TransformerLanguageModel
-from allennlp_finetune.modeling.tasks.model import TaskModel
+from allennlp_finetune.defaults import Defaults, Folder
+from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.training.attachment import AttachedCallback
 from allennlp_finetune.training.checks import check_run
-from allennlp_finetune.training.label_checks import balance_classes
+from allennlp_finetune.training.data_checks import separate_loaders
+from allennlp_finetune.training.from_data import take_settings
+from allennlp_finetune.training.half_precision import keep_small_updates
 from allennlp_finetune.training.loaders import pin_data, shuffle_whole_corpus
 from allennlp_finetune.training.loop.schedules import agree_on_schedule
 from allennlp_finetune.training.metric_check import check_validation_metric
@@ -18,33 +19,32 @@ from allennlp_finetune.training.parallel import follow_trainable_set
 from allennlp_finetune.training.scheduler import CosineAnnealing
 
 
-def _teach_reader_settings(model: Model, loader: DataLoader) -> None:
-    """Archives and exports must carry what the data taught, such as the end tokens."""
-    reader = getattr(loader, "reader", None)
-    if isinstance(model, TransformerLanguageModel) and isinstance(
-        reader, TransformerLanguageModelReader
-    ):
-        if reader.chat_template is not None:
-            model.tokenizer.chat_template = reader.chat_template
-        model.stop_at(reader.answer_ends(loader.data_path))
-        # They were checked to be alike, and a SentencePiece vocabulary takes about 1 KB a token.
-        reader.tokenizer = model.tokenizer
-    if isinstance(model, TaskModel):
-        if isinstance(reader, TransformerClassifierReader):
-            # A pipeline that is asked to truncate then does so where training did.
-            model.tokenizer.model_max_length = reader.max_length
-        if model.is_balanced:
-            balance_classes(model, loader)
+def record_defaults(model: Model, folder: Folder) -> None:
+    """Before the run has any weights, by which an older run is known."""
+    defaults = Defaults.of(folder)
+    if isinstance(model, TransformerModel):  # one out of an archive keeps the adapters that it has
+        own = model.defaults.trains_added_tokens
+        defaults = dataclasses.replace(defaults, trains_added_tokens=own)
+    defaults.write(folder)
 
 
 def assemble(trainer: GradientDescentTrainer) -> None:
-    pin_data(trainer.data_loader, trainer._validation_data_loader)
+    loaders, folder = (
+        (trainer.data_loader, trainer._validation_data_loader),
+        trainer._serialization_dir,
+    )
+    defaults = Defaults.of(folder)
+    pin_data(*loaders)
+    separate_loaders(*loaders, defaults)
     shuffle_whole_corpus(trainer.data_loader)
-    check_run(trainer)
+    check_run(trainer, defaults)
     check_validation_metric(trainer)
-    _teach_reader_settings(trainer.model, trainer.data_loader)
+    take_settings(trainer.model, *loaders, defaults)
     for component in (trainer._learning_rate_scheduler, *trainer._callbacks):
         if isinstance(component, (CosineAnnealing, AttachedCallback)):
             component.attach(trainer)
+    keep_small_updates(trainer.optimizer)
     follow_trainable_set(trainer)
     agree_on_schedule(trainer._learning_rate_scheduler)
+    if trainer._primary and folder:
+        record_defaults(trainer.model, folder)

@@ -17,14 +17,15 @@ from allennlp.training.learning_rate_schedulers import (
     SlantedTriangular,
 )
 
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.inference.text_scores import LIBRARIES
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.heads import HEADS
 from allennlp_finetune.modeling.tasks.model import TaskModel
-from allennlp_finetune.registration import require, require_choice
-from allennlp_finetune.training.data_checks import check_loaders
+from allennlp_finetune.registration import require_choice
 from allennlp_finetune.training.device_checks import check_devices
 from allennlp_finetune.training.label_checks import check_labels
+from allennlp_finetune.training.length import run_length
 from allennlp_finetune.training.loaders import count_batches, has_unrepeatable_order
 from allennlp_finetune.training.loop.schedules import plateau_in
 from allennlp_finetune.training.loop.validation import metrics_of_callbacks
@@ -54,7 +55,7 @@ def check_slanted_triangular(optimizer: torch.optim.Optimizer, options: JsonDict
             )
 
 
-def _check_scheduler(trainer: GradientDescentTrainer, unfreezes: bool) -> None:
+def _check_scheduler(trainer: GradientDescentTrainer, unfreezes: bool, defaults: Defaults) -> None:
     scheduler, plans = trainer._learning_rate_scheduler, group_plans(trainer.optimizer)
     if isinstance(scheduler, CombinedLearningRateScheduler):
         scheduler = scheduler.current_scheduler
@@ -78,9 +79,11 @@ def _check_scheduler(trainer: GradientDescentTrainer, unfreezes: bool) -> None:
             )
     is_multi = inner_optimizers(trainer.optimizer) != [trainer.optimizer]
     if is_multi and scheduler is not None and not isinstance(scheduler, CosineAnnealing):
-        logger.warning(
-            "AllenNLP's schedulers do not reach the optimizers inside 'multi', so their rates "
-            "stay constant. 'cosine_annealing' does reach them."
+        defaults.refuse(
+            ConfigurationError(
+                "AllenNLP's schedulers do not reach the optimizers inside 'multi', so their rates "
+                "would stay constant. Use 'cosine_annealing', or remove 'learning_rate_scheduler'."
+            )
         )
 
 
@@ -108,11 +111,13 @@ def _check_reader(model: TransformerModel, reader: DatasetReader) -> None:
     model.check_length(getattr(reader, "max_target_length", None) or 0, "max_target_length")
 
 
-def _check_our_model(trainer: GradientDescentTrainer, loaders: list[DataLoader]) -> None:
+def _check_our_model(
+    trainer: GradientDescentTrainer, loaders: list[DataLoader], defaults: Defaults
+) -> None:
     for loader in loaders:
         _check_reader(trainer.model, getattr(loader, "reader", None))
     added = metrics_of_callbacks(trainer)
-    signs = {**trainer.model.metric_signs, **dict.fromkeys(added, 1)}
+    signs = {"loss": -1, **trainer.model.metric_signs, **dict.fromkeys(added, 1)}
     for sign, name in trainer._metric_tracker.tracked_metrics:
         if type(trainer.model).__module__.startswith("allennlp_finetune."):  # no subclass
             if name in LIBRARIES and name not in signs:
@@ -120,23 +125,20 @@ def _check_our_model(trainer: GradientDescentTrainer, loaders: list[DataLoader])
                     f"'validation_metric' is '{name}', which nothing measures. List it in the "
                     "'metrics' of the callback 'generation_metrics'."
                 )
-            require_choice("validation_metric", name, ("loss", *signs))
-        # A language model has always taken "-accuracy".
-        is_checked = signs.get(name, 0) < 0 or name in added or isinstance(trainer.model, TaskModel)
-        if is_checked and sign * signs.get(name, sign) < 0:
+            require_choice("validation_metric", name, signs)
+        if sign * signs.get(name, sign) < 0:
             given, right, side = ("+", "-", "lower") if sign > 0 else ("-", "+", "higher")
-            require(
-                False, "validation_metric", given + name, f"'{right}{name}', as {side} is better"
-            )
+            problem = f"'validation_metric' is '{given}{name}', but must be '{right}{name}'"
+            defaults.refuse(ConfigurationError(f"{problem}, as {side} is better."))
     if isinstance(trainer.model, TaskModel):
         check_labels(trainer.model, *loaders)
 
 
-def check_run(trainer: GradientDescentTrainer) -> None:
+def check_run(trainer: GradientDescentTrainer, defaults: Defaults) -> None:
     unfreezers = sum(isinstance(callback, GradualUnfreeze) for callback in trainer._callbacks)
     if unfreezers > 1:
         raise ConfigurationError("'callbacks' has 'gradual_unfreeze' twice. Join the schedules.")
-    _check_scheduler(trainer, unfreezers > 0)
+    _check_scheduler(trainer, unfreezers > 0, defaults)
     check_devices(trainer)
     loaders = {"train": trainer.data_loader, "validation": trainer._validation_data_loader}
     for name, loader in loaders.items():
@@ -145,9 +147,8 @@ def check_run(trainer: GradientDescentTrainer) -> None:
                 f"'{name}_data_path' gives no batch. Check that the file has data, and that "
                 "'drop_last' or 'max_instances' does not leave all of it out."
             )
-    check_loaders(*loaders.values())
     if isinstance(trainer.model, TransformerModel):
-        _check_our_model(trainer, list(loaders.values()))
+        _check_our_model(trainer, list(loaders.values()), defaults)
 
 
 def check_no_grad(model: torch.nn.Module, no_grad: Optional[list[str]]) -> None:
@@ -157,16 +158,6 @@ def check_no_grad(model: torch.nn.Module, no_grad: Optional[list[str]]) -> None:
         raise ConfigurationError(
             f"'no_grad' is {no_grad}, which freezes every weight that could train. Narrow it. "
             "To archive a model without training it, use the trainer 'no_op'."
-        )
-
-
-def check_stock_plateau(trainer: GradientDescentTrainer) -> None:
-    plateau = plateau_in(trainer._learning_rate_scheduler)
-    if plateau is not None and plateau.mode == "min":
-        logger.warning(
-            "reduce_on_plateau has mode: 'min', but this trainer gives it a score that is higher "
-            "when better, so the rate falls while the metric improves. Set mode: 'max', or use "
-            "the trainer 'finetune'."
         )
 
 
@@ -199,8 +190,8 @@ def check_finetune_setup(trainer: "FinetuneTrainer", validate_first: bool) -> No
         )
 
 
-def warn_of_a_short_schedule(trainer: "FinetuneTrainer") -> None:
-    scheduler, steps = trainer._learning_rate_scheduler, trainer._run_length.steps
+def check_schedule_length(trainer: GradientDescentTrainer) -> None:
+    scheduler, steps = trainer._learning_rate_scheduler, run_length(trainer).steps
     if isinstance(scheduler, CosineAnnealing):
         span, floor, keys = scheduler.t_max, scheduler.floor, "'t_max'"
     elif isinstance(scheduler, PolynomialDecay):
@@ -209,7 +200,10 @@ def warn_of_a_short_schedule(trainer: "FinetuneTrainer") -> None:
     else:
         return
     if span and steps and span < steps and not floor:
-        logger.warning(
-            f"The schedule reaches a rate of 0 at step {span:,} of {steps:,}, so later steps train "
-            f"nothing. Leave {keys} out of the scheduler, and it spans the run."
+        Defaults.of(trainer._serialization_dir).refuse(
+            ConfigurationError(
+                f"The schedule reaches a rate of 0 at step {span:,} of {steps:,}, so later steps "
+                f"would train nothing. Leave {keys} out of the scheduler, and it spans the run; "
+                "or raise that, or end the run there with 'max_steps'."
+            )
         )

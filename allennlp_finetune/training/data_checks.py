@@ -1,7 +1,7 @@
-"""Refuses validation data that is trained on, or that is put to the model in another way."""
+"""Keeps scored data out of training, and refuses data that is put to the model in another way."""
 
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import Iterator, NamedTuple, Optional, Sequence
 
 from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader, DatasetReader
@@ -10,97 +10,147 @@ from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.data.errors import DataError, excerpt
 from allennlp_finetune.data.files import DataPath, find_files, identity
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
-from allennlp_finetune.data.splitting import SplitReader, parse_split
-from allennlp_finetune.training.loaders import readers_in
+from allennlp_finetune.data.repeats import Scored
+from allennlp_finetune.data.split_reader import SplitReader
+from allennlp_finetune.data.splitting import parse_split
+from allennlp_finetune.defaults import Defaults
+from allennlp_finetune.training.loaders import read_again, readers_in
 
 _OURS = (CachedReader, SplitReader)
 _IF_MEANT = "If that is meant, set the reader's 'allow_overlap' to true."
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
+    #: The config's key for the path.
+    key: str
     reader: DatasetReader
     data_path: DataPath
 
+    def __str__(self) -> str:
+        return f"'{self.key}' is {self.data_path!r}"
 
-def _files_and_side(source: _Source) -> tuple[dict[object, Path], Optional[str]]:
-    path, split = parse_split(source.data_path, 0.5)
-    try:
-        files: dict[object, Path] = {identity(file): file for file in find_files(path)}
-    except (DataError, OSError):  # the path means something else to its reader
-        files = {str(path): Path(str(path))}
-    return files, split.side if split else None
+    def innermost(self) -> "Source":
+        """With our reader, where one of AllenNLP's, such as `sharded`, wraps it."""
+        ours = (one for one in readers_in(self.reader) if isinstance(one, _OURS))
+        return self._replace(reader=next(ours, self.reader))
+
+    @property
+    def side(self) -> Optional[str]:
+        split = parse_split(self.data_path)[1]
+        return split.side if split else None
+
+    def files(self) -> dict[object, Path]:
+        """Empty where the path means something else to its reader."""
+        try:
+            return {identity(file): file for file in find_files(parse_split(self.data_path)[0])}
+        except (DataError, OSError):
+            return {}
+
+    def files_or_name(self) -> dict[object, Path]:
+        path = str(parse_split(self.data_path)[0])
+        return self.files() or {path: Path(path)}
 
 
-def _check_overlap(train: _Source, validation: _Source) -> None:
-    (trained, train_side), (validated, validation_side) = map(_files_and_side, (train, validation))
-    shared = [file for key, file in validated.items() if key in trained]
+def _overlap(train: Source, scored: Source) -> Iterator[ConfigurationError]:
+    trained, others = train.files_or_name(), scored.files_or_name()
+    shared = [file for key, file in others.items() if key in trained]
     if not shared:
         return
-    paths = (
-        f"'train_data_path' is {train.data_path!r} and 'validation_data_path' is "
-        f"{validation.data_path!r}"
-    )
-    if {train_side, validation_side} != {"train", "validation"}:
-        raise ConfigurationError(
+    paths = f"{train} and {scored}"
+    splits_each_file = [not isinstance(one.reader, SplitReader) for one in (train, scored)]
+    is_same_list = list(trained) == list(others)
+    if {train.side, scored.side} != {"train", "validation"}:
+        yield ConfigurationError(
             f"{paths}, so both read the same documents of {shared[0]}, and training data would be "
-            f"validated on. End the first in #train and the second in #validation, or name "
-            f"separate files. {_IF_MEANT}"
+            f"scored. End the first in #train and the second in #validation, or name separate "
+            f"files. {_IF_MEANT}"
         )
-    splits_each_file = [not isinstance(one.reader, SplitReader) for one in (train, validation)]
-    is_same_list = list(trained) == list(validated)
-    if not all(splits_each_file) and (any(splits_each_file) or not is_same_list):
-        raise ConfigurationError(
+    elif not all(splits_each_file) and (any(splits_each_file) or not is_same_list):
+        yield ConfigurationError(
             f"{paths}. The reader 'split' counts instances over a whole path, so {shared[0]} would "
-            "be split in two ways, and training data validated on. Give both the same path and "
-            "reader."
+            "be split in two ways, and training data scored. Give both the same path and reader."
         )
-    first, second = train.reader.split_settings(), validation.reader.split_settings()
-    for key in first:
-        if first[key] != second.get(key):
-            raise ConfigurationError(
+    else:
+        first, second = train.reader.split_settings(), scored.reader.split_settings()
+        for key in (key for key in first if first[key] != second.get(key)):
+            yield ConfigurationError(
                 f"'{key}' is {first[key]!r} in 'dataset_reader' and {second.get(key)!r} in "
                 "'validation_dataset_reader', so they split the file differently and training "
-                "data would be validated on. Give both the same value."
+                "data would be scored. Give both the same value."
             )
 
 
-def _check_prompts(train: _Source, validation: _Source) -> None:
-    first, second = train.reader.prompt_settings, validation.reader.prompt_settings
+def _other_prompts(train: Source, scored: Source) -> Iterator[ConfigurationError]:
+    if not all(isinstance(one.reader, TransformerLanguageModelReader) for one in (train, scored)):
+        return
+    first, second = train.reader.prompt_settings, scored.reader.prompt_settings
     for key in first:
-        if first[key] != second[key] and validation.reader.has_prompts(validation.data_path):
-            raise ConfigurationError(
+        if first[key] != second[key] and scored.reader.has_prompts(scored.data_path):
+            yield ConfigurationError(
                 f"'{key}' is {excerpt(first[key])} for 'dataset_reader' and {excerpt(second[key])} "
-                "for 'validation_dataset_reader', so the model would be validated on other prompts "
+                "for 'validation_dataset_reader', so the model would be scored on other prompts "
                 "than it learns. Give both the same value."
             )
 
 
-def _innermost(reader: DatasetReader) -> DatasetReader:
-    """Ours, where one of AllenNLP's readers, such as `sharded`, wraps it."""
-    return next((one for one in readers_in(reader) if isinstance(one, _OURS)), reader)
-
-
-def check_validation_data(
-    reader: DatasetReader,
-    data_path: DataPath,
-    validation_reader: DatasetReader,
-    validation_path: Optional[DataPath],
-) -> None:
-    """Other readers are left alone: many old projects validate on their training file."""
-    readers = _innermost(reader), _innermost(validation_reader)
-    ours = [one for one in readers if isinstance(one, _OURS)]
-    if not ours or validation_path is None:
-        return
-    sources = _Source(readers[0], data_path), _Source(readers[1], validation_path)
-    if all(isinstance(one, TransformerLanguageModelReader) for one in (reader, validation_reader)):
-        _check_prompts(*sources)
-    if not any(one.allow_overlap for one in ours):
-        _check_overlap(*sources)
-
-
-def check_loaders(train: DataLoader, validation: Optional[DataLoader]) -> None:
-    """For a trainer that a program builds, with no config."""
-    if validation is not None and all(hasattr(one, "data_path") for one in (train, validation)):
-        check_validation_data(
-            train.reader, train.data_path, validation.reader, validation.data_path
+def check_split_is_used(sources: Sequence[Source], defaults: Defaults) -> None:
+    readers = (one.innermost().reader for one in sources)
+    has_fraction = any(isinstance(one, _OURS) and one.has_own_fraction for one in readers)
+    if has_fraction and not any(one.side for one in sources):
+        defaults.refuse(
+            ConfigurationError(
+                f"The reader has a 'validation_fraction', but {sources[0]}, which is read whole. "
+                "To split a file, end that path in #train and 'validation_data_path' in "
+                "#validation. Otherwise remove the key."
+            )
         )
+
+
+def _is_other_side(train: Source, scored: Source) -> bool:
+    """A split of the same files has already kept repeats together."""
+    is_split = {train.side, scored.side} == {"train", "validation"}
+    return is_split and list(train.files()) == list(scored.files())
+
+
+def separate(train: Source, scored: Sequence[Source], defaults: Defaults) -> None:
+    """Before the training data is read.
+
+    Other readers are left alone: many old projects validate on their training file.
+    """
+    inner, held_out = train.innermost(), []
+    for outer in scored:
+        other = outer.innermost()
+        ours = [one.reader for one in (inner, other) if isinstance(one.reader, _OURS)]
+        for error in _other_prompts(train, outer):
+            defaults.refuse(error)
+        if not ours or any(reader.allow_overlap for reader in ours):
+            continue
+        for error in _overlap(inner, other):
+            defaults.refuse(error)
+        is_readable = len(ours) == 2 and inner.files() and other.files()
+        if is_readable and defaults.separates_repeats and not _is_other_side(inner, other):
+            name = f"'{other.key}' ({other.data_path!r})"
+            held_out.append(Scored(name, other.reader.inputs_in(other.data_path)))
+    if isinstance(inner.reader, _OURS):
+        # A wrapper such as `sharded` asks for each file by itself.
+        is_wrapped = inner.reader is not train.reader and not inner.side
+        for path in map(str, inner.files().values()) if is_wrapped else [train.data_path]:
+            inner.reader.train_on(path, held_out)
+
+
+def separate_loaders(
+    train: DataLoader, validation: Optional[DataLoader], defaults: Defaults
+) -> None:
+    """For a trainer that a program builds, with no config."""
+    if not hasattr(train, "data_path"):
+        return
+    source = Source("train_data_path", train.reader, train.data_path)
+    reader = source.innermost().reader
+    if isinstance(reader, _OURS) and reader.has_training_data:
+        return
+    scored = []
+    if validation is not None and hasattr(validation, "data_path"):
+        scored.append(Source("validation_data_path", validation.reader, validation.data_path))
+    separate(source, scored, defaults)
+    if isinstance(reader, _OURS):
+        read_again(train)

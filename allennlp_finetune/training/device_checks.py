@@ -1,7 +1,5 @@
 """Refuses a precision, an attention or an optimizer that the run's devices cannot use."""
 
-import logging
-
 import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
@@ -12,33 +10,13 @@ from torch import Tensor
 from allennlp_finetune.modeling import attention_kernels
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.modeling.placement import is_empty
-from allennlp_finetune.shards import gathered, is_split, shard_of
+from allennlp_finetune.shards import gathered, is_split
 from allennlp_finetune.training.optimizer import inner_optimizers, step_on_stand_in
 from allennlp_finetune.training.parallel.fsdp import FullySharded
-
-logger = logging.getLogger(__name__)
 
 
 def _groups(optimizer: torch.optim.Optimizer) -> list[JsonDict]:
     return [group for inner in inner_optimizers(optimizer) for group in inner.param_groups]
-
-
-def _warn_of_lost_updates(optimizer: torch.optim.Optimizer) -> None:
-    """Adam moves a weight by about the rate, and half precision rounds a small move off."""
-    stuck = total = 0.0
-    for group in _groups(optimizer):
-        rate = group.get("initial_lr", group.get("lr")) or 0
-        for weight in map(shard_of, group["params"]):
-            total += weight.numel()
-            if rate and weight.numel() and weight.dtype in (torch.bfloat16, torch.float16):
-                sample = weight.detach().flatten()[:: 1 + weight.numel() // 4096]
-                stuck += float((sample - rate == sample).float().mean()) * weight.numel()
-    if stuck > 0.1 * total:
-        logger.warning(
-            f"The weights are in half precision, where a step at this rate is too small to change "
-            f"{stuck / total:.0%} of them. Remove the model's 'dtype' and set the trainer's "
-            "precision: 'bf16', or train a 'lora' adapter, which stays in float32."
-        )
 
 
 def _check_loss_scaling(trainer: GradientDescentTrainer) -> None:
@@ -112,7 +90,6 @@ def check_devices(trainer: GradientDescentTrainer) -> None:
     if is_empty(trainer.model):
         return  # it is only being planned
     _check_loss_scaling(trainer)
-    _warn_of_lost_updates(trainer.optimizer)
     if isinstance(trainer.model, TransformerModel):
         _check_attention(trainer, trainer.model)
     if isinstance(trainer._ddp_wrapped_model, FullySharded):

@@ -12,6 +12,7 @@ from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune import console
 from allennlp_finetune.data.cached_reader import CachedReader
+from allennlp_finetune.data.reader import TransformerLanguageModelReader
 from allennlp_finetune.exporting.companions import Training, left_out
 from allennlp_finetune.exporting.exportable import Exportable, find_exportable
 from allennlp_finetune.exporting.folder import (
@@ -55,7 +56,7 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         require(every_steps >= 0, "every_steps", every_steps, "at least 0 (0 for never)")
         self.directory = Path(serialization_dir, Path(directory).expanduser())
         self._every_steps = every_steps
-        self._adapter_only = adapter_only
+        self.adapter_only = adapter_only
         self._module = module
         self._exported_step: Optional[int] = None
 
@@ -65,15 +66,19 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         check_spares_base(self._exportable_in(trainer.model), self.directory)
         loaders = {"Training": trainer.data_loader, "Validation": trainer._validation_data_loader}
         data = {name: _describe(one) for name, one in loaders.items() if hasattr(one, "data_path")}
-        self._training = Training.of(getattr(trainer.data_loader, "reader", None), data)
+        reader = getattr(trainer.data_loader, "reader", None)
+        is_chat = isinstance(reader, TransformerLanguageModelReader) and (
+            "chat" in reader.kinds_in(trainer.data_loader.data_path)
+        )
+        self._training = Training.of(reader, data, is_chat)
         whole = None if is_empty(trainer.model) else parallel_of(trainer).whole_model()
         if whole is not None:
-            keys = self.directory.resolve(), self._adapter_only, self._training
+            keys = self.directory.resolve(), self.adapter_only, self._training
             with workers.outside_process_group(), preserved_random_state():
                 rehearse(self._exportable_in(whole), *keys)
 
     def _exportable_in(self, model: Model) -> Exportable:
-        return find_exportable(model, self._module, self._adapter_only)
+        return find_exportable(model, self._module, self.adapter_only)
 
     def _export(self, exportable: Exportable, metrics: Optional[JsonDict] = None) -> bool:
         """With the run's metrics it is the last export, which is verified."""
@@ -85,7 +90,7 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
         # Inside the group, transformers would write on the first node only.
         with workers.outside_process_group(), console.saving("exporting") as advance:
             advance(0)
-            export(exportable, self.directory, self._adapter_only, metrics is not None, training)
+            export(exportable, self.directory, self.adapter_only, metrics is not None, training)
         return True
 
     def _refresh(self) -> None:
@@ -136,7 +141,7 @@ class ExportTransformer(CheckedKeys, AttachedCallback):
                 f"and best.th are intact in {self.serialization_dir}; once the cause is mended, "
                 "--recover writes it again."
             ) from error
-        notes = left_out(exportable, self._training, self._adapter_only)
+        notes = left_out(exportable, self._training, self.adapter_only)
         logger.info(
             " ".join([f"The best weights are exported to {self.directory}", "(checked).", *notes])
         )

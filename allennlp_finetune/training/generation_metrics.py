@@ -1,9 +1,10 @@
 """The `generation_metrics` callback, which scores what a language model writes."""
 
+import dataclasses
 import functools
 import itertools
 import logging
-from typing import Any, Optional
+from typing import Any, Optional, Sequence
 
 import torch
 from allennlp.common import Tqdm
@@ -15,11 +16,12 @@ from allennlp.training import GradientDescentTrainer
 from allennlp.training.callbacks import TrainerCallback
 
 from allennlp_finetune.data.errors import data_error
-from allennlp_finetune.data.questions import Question, answered, first_questions
+from allennlp_finetune.data.questions import Question, questions_in
 from allennlp_finetune.data.reader import TransformerLanguageModelReader
-from allennlp_finetune.data.splitting import parse_split
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.inference.generation import GenerationOptions, generate
-from allennlp_finetune.inference.text_scores import LIBRARIES, TextScores, is_unspaced
+from allennlp_finetune.inference.text_scores import LIBRARIES, TextScores
+from allennlp_finetune.modeling.generation_config import room_for
 from allennlp_finetune.modeling.model import TransformerLanguageModel
 from allennlp_finetune.registration import CheckedKeys, register, require
 from allennlp_finetune.training.attachment import AttachedCallback
@@ -30,13 +32,6 @@ from allennlp_finetune.training.recorder import RunRecorder
 logger = logging.getLogger(__name__)
 
 _LONGEST_SAMPLE = 2000
-_SHAPES_THE_TEXT = (
-    "min_length",
-    "min_new_tokens",
-    "num_beams",
-    "length_penalty",
-    "no_repeat_ngram_size",
-)
 
 
 def _language_model(model: Model) -> TransformerLanguageModel:
@@ -46,6 +41,16 @@ def _language_model(model: Model) -> TransformerLanguageModel:
         "'generation_metrics' needs a causal or seq2seq 'transformer_lm', and this model does not "
         "generate. Remove the callback."
     )
+
+
+def _lengths(model: TransformerLanguageModel, questions: Sequence[Question]) -> list[int]:
+    references = [text for question in questions for text in question.references]
+    return list(map(len, model.tokenizer(references, verbose=False)["input_ids"]))
+
+
+def _has_room(model: TransformerLanguageModel, question: Question) -> bool:
+    limit = None if model.training_objective.has_encoder else model.position_limit
+    return limit is None or len(question.prompt_ids) < limit
 
 
 def _shortened(text: str) -> str:
@@ -63,13 +68,13 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         max_records: int = 200,
         samples: int = 5,
         batch_size: int = 16,
-        bleu_tokenizer: str = "13a",
-        max_new_tokens: int = 64,
+        bleu_tokenizer: Optional[str] = None,
+        max_new_tokens: Optional[int] = None,
         num_beams: Optional[int] = None,
-        temperature: float = 0.0,
+        temperature: Optional[float] = None,
         top_k: Optional[int] = None,
-        top_p: float = 1.0,
-        repetition_penalty: float = 1.0,
+        top_p: Optional[float] = None,
+        repetition_penalty: Optional[float] = None,
         seed: Optional[int] = None,
     ) -> None:
         super().__init__(serialization_dir)
@@ -79,11 +84,23 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         self._scores = TextScores(metrics, bleu_tokenizer)
         self.metric_names = self._scores.names
         self._max_records, self._samples, self._batch_size = max_records, samples, batch_size
-        # Sampling is seeded, or a score would not be the weights' alone.
-        seed = (seed or 0) if temperature else None
+        self._follows_references = Defaults.of(serialization_dir).fits_generation
         self._options = GenerationOptions(
             max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed, num_beams
         )
+
+    def _options_for(
+        self, model: TransformerLanguageModel, questions: Sequence[Question]
+    ) -> GenerationOptions:
+        given = self._options
+        if not (model.defaults.is_strict or given.temperature):
+            given = dataclasses.replace(given, top_k=None)
+        options = given.of_model(model)
+        if given.max_new_tokens is None and self._follows_references:
+            most = max(room_for(max(_lengths(model, questions))), options.max_new_tokens or 0)
+            options = dataclasses.replace(options, max_new_tokens=most)
+        # Sampling is seeded, or a score would not be the weights' alone.
+        return dataclasses.replace(options, seed=(given.seed or 0) if options.temperature else None)
 
     def attach(self, trainer: GradientDescentTrainer) -> None:
         super().attach(trainer)
@@ -92,21 +109,19 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
             raise ConfigurationError("'generation_metrics' needs a 'validation_data_path'.")
         if sum(isinstance(one, GenerationMetrics) for one in trainer._callbacks) > 1:
             raise ConfigurationError("'callbacks' has 'generation_metrics' twice. Join them.")
-        questions = self.read(model, loader)
-        self._questions = list(questions.values())
-        if parse_split(loader.data_path, 0.5)[1] and hasattr(trainer.data_loader, "reader"):
-            trained = answered(trainer.data_loader.reader, trainer.data_loader.data_path)
-            if shared := {key for key, *_ in trained if key in questions}:
-                logger.warning(
-                    f"{len(shared):,} of the {len(questions):,} prompts that are scored are also "
-                    "trained on, with other answers, since the file is split by record. For "
-                    "scores on new prompts, validate on a separate file."
-                )
+        self._questions = self.read(model, loader, self._max_records)
+        if not self._follows_references:
+            self._scores.bleu_tokenizer = self._scores.bleu_tokenizer or "13a"
+            return
+        # The archive and the export must write as the model did when it was scored.
+        options = self._options_for(model, self._questions)
+        most = min(options.max_new_tokens or 1, (model.target_limit or 2**31) - 1)
+        model.generate_with({**options.for_transformers(), "max_new_tokens": most})
 
     def read(
-        self, model: TransformerLanguageModel, loader: DataLoader, is_needed: bool = True
-    ) -> dict[str, Question]:
-        """The prompts to score in the loader's data. All of it is read, whatever its worker."""
+        self, model: TransformerLanguageModel, loader: DataLoader, most: Optional[int] = None
+    ) -> list[Question]:
+        """The prompts of the loader's data, whatever its worker. With no `most`, all of them."""
         reader = getattr(loader, "reader", None)
         if not isinstance(reader, TransformerLanguageModelReader):
             raise ConfigurationError(
@@ -115,58 +130,37 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
             )
         path = loader.data_path
         reader.layout(path)  # it refuses a bad record, with its file and line
-        found, has_more = first_questions(reader, path, self._max_records)
-        limit = model.position_limit
-        if limit is not None and not model.training_objective.has_encoder:
-            count, found = len(found), {k: q for k, q in found.items() if len(q.prompt_ids) < limit}
-            if count > len(found):
-                logger.warning(
-                    f"{path}: 'generation_metrics' leaves out {count - len(found):,} of {count:,} "
-                    f"prompts, which fill all {limit:,} positions of the model."
-                )
+        found, total = questions_in(reader, path, most)
         if not found:
             problem = "'generation_metrics' needs prompts with completions, or chats that end in a "
             problem += "reply, and this has none"
-            if is_needed:
+            if most is not None:
                 raise data_error(path, None, f"{problem}. Remove the callback.")
             logger.warning(f"{path}: {problem}, so it gives no scores.")
             return found
-        references = [text for question in found.values() for text in question.references]
+        lengths, limit = _lengths(model, found), self._options.max_new_tokens
         logger.info(
-            f"{path}: generation is scored on {'the first' if has_more else 'all'} {len(found):,} "
-            f"prompts, with {len(references):,} references."
+            f"{path}: generation is scored on {len(found):,} of {total:,} prompts, with "
+            f"{len(lengths):,} references."
             + " For more, raise 'max_records'."
-            * has_more
+            * (len(found) < total)
         )
-        self._warn_of_low_scores(model, references)
+        if full := sum(not _has_room(model, one) for one in found):
+            logger.info(
+                f"{path}: {full:,} prompts fill all the model's positions, and get no answer."
+            )
+        if limit and (count := sum(length > limit for length in lengths)) > len(lengths) / 10:
+            logger.warning(
+                f"{count:,} of {len(lengths):,} references are longer than the {limit} tokens that "
+                "'generation_metrics' lets the model write. Remove its 'max_new_tokens'."
+            )
         return found
-
-    def _warn_of_low_scores(self, model: TransformerLanguageModel, references: list[str]) -> None:
-        settings = getattr(model.transformer, "generation_config", model.transformer.config)
-        own = {key: getattr(settings, key, None) for key in _SHAPES_THE_TEXT}
-        chosen = self._options.for_transformers()
-        if named := [
-            f"{k}: {v}" for k, v in own.items() if v not in (None, 0, 1) and k not in chosen
-        ]:
-            logger.info(f"The checkpoint's generation_config.json sets {', '.join(named)}.")
-        most = self._options.max_new_tokens
-        lengths = sorted(map(len, model.tokenizer(references, verbose=False)["input_ids"]))
-        if (count := sum(length > most for length in lengths)) > len(lengths) / 10:
-            logger.warning(
-                f"{count:,} of {len(lengths):,} references are longer than the {most} tokens that "
-                f"'generation_metrics' lets the model write. Raise its 'max_new_tokens' towards "
-                f"{lengths[-1]:,}."
-            )
-        by_words = "bleu" in self.metric_names and self._scores.bleu_tokenizer not in ("zh", "char")
-        if by_words and is_unspaced("".join(references)):
-            logger.warning(
-                "BLEU counts words between spaces, which these references hardly have. Set "
-                '\'bleu_tokenizer\' to "zh" or "char".'
-            )
 
     def _outputs(self, model: TransformerLanguageModel, questions: list[Question]) -> list[str]:
         """The batches follow from the prompts alone, so any count of workers rounds alike."""
-        order = sorted(enumerate(questions), key=lambda q: (q[1].end_ids, len(q[1].prompt_ids)))
+        options = self._options_for(model, questions)
+        answerable = (pair for pair in enumerate(questions) if _has_room(model, pair[1]))
+        order = sorted(answerable, key=lambda q: (q[1].end_ids, len(q[1].prompt_ids)))
         batches = []
         for _, alike in itertools.groupby(order, lambda q: q[1].end_ids):
             while batch := dict(itertools.islice(alike, self._batch_size)):
@@ -177,11 +171,11 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         with workers.outside_process_group(), preserved_random_state(), torch.no_grad():
             for batch in Tqdm.tqdm(own, desc="generating", leave=False):
                 prompts, (first, *_) = [one.prompt_ids for one in batch.values()], batch.values()
-                write = functools.partial(generate, model, prompts, self._options, first.end_ids)
+                write = functools.partial(generate, model, prompts, options, first.end_ids)
                 results = model.with_weights(write)
                 outputs.update(zip(batch, (one["completion"].strip() for one in results)))
         outputs = {index: text for part in workers.gather(outputs) for index, text in part.items()}
-        return [outputs[index] for index in range(len(questions))]
+        return [outputs.get(index, "") for index in range(len(questions))]
 
     def _score(self, model: TransformerLanguageModel, questions: list[Question]) -> list[str]:
         outputs = self._outputs(model, questions)
@@ -191,8 +185,8 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
     def evaluate(self, model: Model, loader: DataLoader) -> None:
         """Before a test, whose metrics then have the scores of this loader's data."""
         model = _language_model(model).eval()
-        if questions := self.read(model, loader, is_needed=False):
-            self._score(model, list(questions.values()))
+        if questions := self.read(model, loader):
+            self._score(model, questions)
 
     def on_batch(
         self, trainer: GradientDescentTrainer, *args: object, is_training: bool, **kwargs: object

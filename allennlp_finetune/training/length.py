@@ -5,9 +5,11 @@ import logging
 import math
 from typing import Callable, Iterable, Optional
 
+from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader
 from allennlp.training import GradientDescentTrainer
 
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.training.loaders import count_batches
 from allennlp_finetune.training.loop.batches import steps_of
 from allennlp_finetune.training.loop.seeding import preserved_random_state
@@ -50,11 +52,15 @@ class RunLength:
             return self.epochs
         return None if self.steps is None else math.ceil(self.steps / self.validate_every_steps)
 
-    def with_long_epochs(self, min_steps_per_epoch: Optional[int]) -> "RunLength":
+    def with_long_epochs(
+        self, min_steps_per_epoch: Optional[int], defaults: Defaults
+    ) -> "RunLength":
         if min_steps_per_epoch is not None and self.steps_per_epoch is None:
-            logger.warning(
-                "'min_steps_per_epoch' has no effect, since the loader cannot tell its length. "
-                "Remove that key, or the loader's 'max_instances_in_memory'."
+            defaults.refuse(
+                ConfigurationError(
+                    "'min_steps_per_epoch' would have no effect, since the loader cannot tell its "
+                    "length. Remove that key, or the loader's 'max_instances_in_memory'."
+                )
             )
         if not (min_steps_per_epoch and self.steps_per_epoch):
             return self

@@ -76,6 +76,27 @@ def whole_data_loader(loader: Lazy[DataLoader]) -> Lazy[DataLoader]:
     return Lazy(loader._constructor, keys, dict(loader._constructor_extras))
 
 
+def shuffled_by_default(loader: Lazy[DataLoader]) -> Lazy[DataLoader]:
+    """AllenNLP's loaders keep the file's order, and a file is often sorted by its label."""
+    keys = loader._params.params
+    is_stock = keys.get("type", "multiprocess") in ("multiprocess", "simple")
+    if not is_stock or "shuffle" in keys or keys.get("batch_sampler") is not None:
+        return loader
+    shuffled = Params({**keys, "shuffle": True}, loader._params.history)
+    return Lazy(loader._constructor, shuffled, dict(loader._constructor_extras))
+
+
+def has_random_length(loader: DataLoader) -> bool:
+    """Whether its batches have no set size. AllenNLP's sampler by tokens gives that as -1."""
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler is not None and (sampler.get_batch_size() or 0) < 1
+
+
+def read_again(loader: DataLoader) -> None:
+    if isinstance(loader, MultiProcessDataLoader):
+        loader._instances = None
+
+
 def shuffle_whole_corpus(loader: DataLoader) -> None:
     """A lazy loader mixes only the instances that it holds; have the reader mix the rest."""
     if is_lazy(loader) and hasattr(loader.reader, "shuffles_rows"):
@@ -94,5 +115,5 @@ def undo_sharding(loader: DataLoader) -> bool:
     if not isinstance(loader, MultiProcessDataLoader):
         return False
     loader.reader._set_distributed_info(None)
-    loader._instances = None
+    read_again(loader)
     return True

@@ -110,6 +110,6 @@ def warn_if_past_the_schedule(trainer: "FinetuneTrainer") -> None:
     if trainer._total_batches_completed - 1 == planned and rate == 0:
         logger.warning(
             f"The run is past the {planned:,} steps that its schedule spans, and goes on at a rate "
-            "of 0. Its later epochs have more batches than the first. Set 'max_steps' in place "
+            "of 0. Its epochs have more batches than were counted. Set 'max_steps' in place "
             "of 'num_epochs', and the schedule spans the run."
         )

@@ -17,6 +17,7 @@ from allennlp.nn.util import read_state_dict
 from allennlp.training import Checkpointer
 from filelock import FileLock, Timeout
 
+from allennlp_compat.old_keys import DISTRIBUTED_KEYS
 from allennlp_finetune.atomic import atomically
 from allennlp_finetune.modeling.reloadable import SHARDED
 from allennlp_finetune.training.loop.checkpointer import Point
@@ -71,9 +72,16 @@ def latest_checkpoint(folder: Folder) -> Optional[Point]:
     return max(filter(None, map(Checkpointer._parse_model_state_path, names)), default=None)
 
 
-def _stored_config(params: Params, folder: Folder) -> Params:
-    """The config that the run began with. `params` may differ from it in the adjustable keys."""
+def drop_idle_keys(params: Params) -> None:
+    """A new run is refused for these. One that began while they were ignored goes on without."""
+    for key in DISTRIBUTED_KEYS:
+        (params.params.get("distributed") or {}).pop(key, None)
+
+
+def _check_same_config(params: Params, folder: Folder) -> None:
+    """`params` may differ in the adjustable keys from the config that the run began with."""
     stored = Params.from_file(Path(folder, "config.json"))
+    drop_idle_keys(stored)
     new, old = params.as_flat_dict(), stored.as_flat_dict()
     adjustable = {f"trainer.{key}" for key in ADJUSTABLE_KEYS}
     changes = [
@@ -94,7 +102,6 @@ def _stored_config(params: Params, folder: Folder) -> Params:
             f"The run in {folder} is over and has kept no checkpoint, so it cannot go on. "
             + how_to_start_anew(Path(folder), None)
         )
-    return stored
 
 
 @contextmanager
@@ -121,7 +128,8 @@ def folder_creator(locks: ExitStack, node_rank: int, is_adjustable: bool) -> Cal
             with locked(folder, node_rank):
                 pass
         if recover and is_adjustable and Path(folder, "config.json").is_file():
-            params = _stored_config(params, folder)
+            _check_same_config(params, folder)
+            params = Params.from_file(Path(folder, "config.json"))
         original(params, folder, recover, force)
         locks.enter_context(locked(folder, node_rank))
         if recover and is_adjustable:

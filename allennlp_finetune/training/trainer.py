@@ -31,11 +31,13 @@ from allennlp.training import Checkpointer, GradientDescentTrainer, Trainer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.console import CONSOLES, LOG_ONLY
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.modeling.placement import is_empty
 from allennlp_finetune.registration import CheckedKeys, register, require, require_choice
 from allennlp_finetune.training import narration, run_folder
 from allennlp_finetune.training.assembly import assemble
-from allennlp_finetune.training.checks import check_finetune_setup, warn_of_a_short_schedule
+from allennlp_finetune.training.checks import check_finetune_setup, check_schedule_length
+from allennlp_finetune.training.data_checks import separate_loaders
 from allennlp_finetune.training.freezing.cache import CACHE_LIMIT_GB, FrozenCache
 from allennlp_finetune.training.freezing.modes import FrozenInEvalMode
 from allennlp_finetune.training.length import RunLength, count_steps
@@ -86,9 +88,11 @@ def _measure_length(loader: DataLoader, keys: Dict[str, Any]) -> RunLength:
         require(keys.get(key) is None or keys[key] >= 1, key, keys.get(key), "at least 1")
     epochs = keys.get("num_epochs") or (None if keys.get("max_steps") else _STOCK_EPOCHS)
     pin_data(loader)
+    defaults = Defaults.of(keys.get("serialization_dir"))
+    separate_loaders(loader, keys.get("validation_data_loader"), defaults)
     steps = count_steps(loader, keys.get("num_gradient_accumulation_steps", 1), max)
     length = RunLength(epochs, steps, keys.get("max_steps"), keys.get("validate_every_steps"))
-    return length.with_long_epochs(keys.get("min_steps_per_epoch"))
+    return length.with_long_epochs(keys.get("min_steps_per_epoch"), defaults)
 
 
 @register(Trainer, "finetune", constructor="from_partial_objects")
@@ -205,8 +209,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         assemble(self)
         schedules.fit_to_max_steps(self._learning_rate_scheduler, self._run_length, None)
         self._training_state = TrainingState(self)
+        check_schedule_length(self)
         narration.say_what_trains(self)
-        warn_of_a_short_schedule(self)
 
     def train(self) -> Dict[str, Any]:
         if self._num_epochs != (self._run_length.epochs or self._run_length.max_steps):
@@ -247,6 +251,8 @@ class FinetuneTrainer(CheckedKeys, GradientDescentTrainer):
         self._frozen_cache.follow_weights()  # a callback may have changed a frozen one
         self._validate_if_due()  # a recovered run may have died in this validation
         done = self._batches_in_epoch_completed
+        if epoch and not done:
+            schedules.follow_longer_epochs(self)
         for batches in itertools.islice(self._epoch_steps(epoch), done, None):
             if self._is_out_of_steps() or self._is_out_of_patience():
                 self._stops.stop_if_wanted()

@@ -16,7 +16,7 @@ IDS = torch.tensor([[5, 6, 7]])
 
 def export(archive, **options):
     defaults = {"module": None, "adapter_only": False, "overrides": "", "directory": Path("out")}
-    _run(argparse.Namespace(archive=str(archive), **{**defaults, **options}))
+    _run(argparse.Namespace(archive=str(archive), **{"force": False, **defaults, **options}))
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "deberta-v2", "bart", "t5"])
@@ -40,10 +40,12 @@ def test_our_archive_through_the_real_command():
 
 
 @pytest.mark.current
-def test_an_adapter_replaces_an_earlier_export():
+def test_an_adapter_replaces_an_earlier_export_when_forced():
     runs.train(runs.lm_config({"model.lora": {"r": 2}}))
     export("run/model.tar.gz")
-    export("run/model.tar.gz", adapter_only=True)
+    with pytest.raises(ConfigurationError, match="--force"):
+        export("run/model.tar.gz", adapter_only=True)
+    export("run/model.tar.gz", adapter_only=True, force=True)
     assert [path.name for path in Path("out").glob("*.safetensors")] == [
         "adapter_model.safetensors"
     ]

@@ -237,6 +237,7 @@ def test_a_parsed_end_token_in_a_reply_is_not_doubled():
 def chat_config(**changes):
     path = runs.write_records("chats.jsonl", [{"messages": TWO_TURNS[:2]}] * 20)
     paths = {"train_data_path": f"{path}#train", "validation_data_path": f"{path}#validation"}
+    paths["dataset_reader.allow_overlap"] = True
     return runs.lm_config({**paths, "dataset_reader.max_length": 64, **changes})
 
 

@@ -102,10 +102,10 @@ def test_what_only_looks_like_preference_data_is_read():
 
 
 @pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{},\n{},\n{}]"])
-def test_a_gap_is_skipped_and_a_number_keeps_its_spelling(layout, caplog):
+def test_a_gap_is_an_empty_answer_and_a_number_keeps_its_spelling(layout):
     lines = [f'{{"prompt": "a", "completion": {value}}}' for value in ("NaN", "1.10", "1e3")]
-    assert targets(reader(), write("a.json", layout.format(*lines))) == [f"1.10{EOS}", f"1e3{EOS}"]
-    assert "1 record was skipped as empty (a.json, line 1)" in caplog.text
+    found = targets(reader(), write("a.json", layout.format(*lines)))
+    assert found == [EOS, f"1.10{EOS}", f"1e3{EOS}"]
 
 
 def saved_in_every_format(records):
@@ -158,7 +158,7 @@ def test_the_storage_format_never_changes_a_record(records):
 @pytest.mark.current
 def test_a_nan_in_parquet_is_a_gap():
     paths = saved_in_every_format([{"prompt": "a", "completion": n} for n in (float("nan"), 1.5)])
-    assert targets(reader(), paths[0]) == [f"1.5{EOS}"]
+    assert targets(reader(), paths[0]) == [EOS, f"1.5{EOS}"]
 
 
 TEMPLATE = "{{ question }}{% if hint %} ({{ hint }}){% endif %} {{ record['due date'] }}\n"
@@ -195,7 +195,7 @@ def test_the_predictor_applies_the_prompt_template():
     path = runs.write_records("a.jsonl", [{"q": "the", "a": " cat"}] * 20)
     keys = {"dataset_reader.prompt_template": "big {{ q }}", "dataset_reader.completion_key": "a"}
     sides = {"train_data_path": f"{path}#train", "validation_data_path": f"{path}#validation"}
-    runs.train(runs.lm_config({**keys, **sides}))
+    runs.train(runs.lm_config({**keys, **sides, "dataset_reader.allow_overlap": True}))
     predictor = Predictor.from_path("run/model.tar.gz")
     ready = predictor.predict(prompt="big the", completion=" cat")
     assert predictor.predict(q="the", a=" cat") == predictor.predict(q="the", completion=" cat")

@@ -33,7 +33,7 @@ def test_own_field_names_in_a_table():
 
 def test_long_records_are_reported_and_never_trained_without_a_target(caplog):
     long = " the" * 10
-    records = [("a", " cat"), (long, " dog"), ("a", long), ("a", "")]
+    records = [("a", " cat"), (long, " dog"), ("a", long), ("", "")]
     path = runs.write_records("a.jsonl", [{"prompt": p, "completion": c} for p, c in records])
     assert targets(reader(max_length=8), path) == [" cat<|endoftext|>", " the" * 7]
     assert f"prompt alone fills a row ({path}, line 2). Raise the reader's 'max" in caplog.text

@@ -125,7 +125,7 @@ def test_the_split_reader_does_the_same_for_a_stock_reader():
         [" ".join(token.text for token in i["tokens"][1:-1]) for i in split.read(path + side)]
         for side in ("#train", "#validation", "")
     ]
-    assert [len(side) for side in sides] == [36, 4, 40]
+    assert [len(side) for side in sides] == [35, 5, 40] and not {*sides[0]} & {*sides[1]}
     assert sorted(sides[0] + sides[1]) == sorted(sides[2]) == sorted(tiny.sentences(40))
 
 

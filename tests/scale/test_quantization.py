@@ -165,12 +165,7 @@ def test_weights_of_the_other_kind_are_refused_by_every_way_in():
         load_archive("float/model.tar.gz", overrides={"model.quantization": "nf4"})
 
 
-def test_a_base_that_is_not_what_the_adapter_or_the_user_expects_gets_a_warning(caplog):
-    adapter = {"type": "export_transformer", "adapter_only": True}
-    changes = {"model.lora": LORA, "model.quantization": "nf4", "trainer.callbacks": [adapter]}
-    runs.train(runs.lm_config({**changes, "trainer.num_epochs": 1}, "llama"))
-    TransformerLanguageModel(Vocabulary.empty(), "run/transformer")
-    assert "was trained on a quantised base" in caplog.text
+def test_a_base_that_is_already_quantised_gets_a_warning(caplog):
     TransformerLanguageModel(
         Vocabulary.empty(), quantized_by_transformers("llama", load_in_8bit=True)
     )

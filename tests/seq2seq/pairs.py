@@ -44,7 +44,8 @@ def marian_tokenizer(path):
             sentence_iterator=iter(tiny.sentences(200)),
             model_writer=written,
             model_type=kind,
-            vocab_size=22,
+            vocab_size=22 if kind == "word" else 40,
+            hard_vocab_limit=False,
             minloglevel=2,
         )
         (path / f"{side}.spm").write_bytes(written.getvalue())
@@ -91,9 +92,9 @@ def _folder(family, dropout):
     return str(path)
 
 
-def records(count, seed=0):
+def records(count, seed=0, trained=0):
     """The completion is the end of the prompt."""
-    texts = tiny.sentences(count, seed, shortest=2, longest=9)
+    texts = tiny.other_sentences(count, trained, seed, shortest=2, longest=9)
     return [
         {"prompt": text, "completion": " ".join(text.split()[-1 - index % 4 :])}
         for index, text in enumerate(texts)
@@ -106,6 +107,6 @@ def config(changes=None, family="t5", rows=16, dropout=0.0):
         "dataset_reader": {"type": "transformer_lm", "model_name": name},
         "model.model_name": name,
         "train_data_path": runs.write_records("train.jsonl", records(rows)),
-        "validation_data_path": runs.write_records("valid.jsonl", records(7, seed=1)),
+        "validation_data_path": runs.write_records("valid.jsonl", records(7, 1, rows)),
     }
     return runs.changed(runs.lm_config(own), changes or {})

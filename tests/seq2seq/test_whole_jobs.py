@@ -36,7 +36,7 @@ def test_the_export_and_the_archive_give_the_trained_models_results(family, keys
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/transformer")
     predictor = Predictor.from_path("run/model.tar.gz", import_plugins=False)
     total = count = 0
-    for record in pairs.records(7, seed=1):
+    for record in pairs.records(7, 1, 16):
         inputs = tokenizer(record["prompt"], text_target=record["completion"], return_tensors="pt")
         loss, length = exported(**inputs).loss.item(), inputs["labels"].numel()
         assert predictor.predict(**record)["nll"] == pytest.approx(loss, rel=1e-4)

@@ -13,9 +13,9 @@ READERS = {
 MODELS = {"classifier": plugin.TransformerClassifier, "tagger": plugin.TransformerTagger}
 
 
-def records(task, count, seed=0):
+def records(task, count, seed=0, trained=0):
     """`task` is a problem of the classifier, "pairs" or "tagger"."""
-    for text in tiny.sentences(count, seed, shortest=2):
+    for text in tiny.other_sentences(count, trained, seed, shortest=2):
         words = text.split()
         if task == "tagger":
             yield {"tokens": words, "tags": [TAGS.get(word, "O") for word in words]}
@@ -36,9 +36,9 @@ def config(task="single_label", changes=None, family="bert", rows=24, **settings
     result = {
         "dataset_reader": {**keys, **({"text_pair_key": "more"} if task == "pairs" else {})},
         "train_data_path": runs.write_records("train.jsonl", records(task, rows)),
-        "validation_data_path": runs.write_records("valid.jsonl", records(task, 11, 1)),
+        "validation_data_path": runs.write_records("valid.jsonl", records(task, 11, 1, rows)),
         "model": {**keys, **({"problem": task} if task == "regression" else {})},
-        "data_loader": {"batch_size": 4},
+        "data_loader": {"batch_size": 4, "shuffle": False},
         "trainer": {
             "type": "finetune",
             "num_epochs": 2,

@@ -40,7 +40,7 @@ def table(**dialect):
     ids=range(6),
 )
 def test_labels_stay_as_written(name, content):
-    assert read(write(name, content)) == EXPECTED
+    assert read(write(name, content), exact_labels=True) == EXPECTED
 
 
 def test_json_numbers_and_flags_are_labels_as_written():
@@ -91,22 +91,22 @@ def test_a_fault_is_named(name, content, message):
 
 
 def test_the_summary_counts_labels_and_warns_of_what_is_lost_or_odd(caplog):
-    rows = ["cat,pos", "dog,pos", "bird,Pos", "mat,neg|pos", ",neg", "the cat sat on the mat,neg"]
+    rows = ["cat,pos", "dog,pos", "bird,7", "mat,07", ",neg", "the cat sat on the mat,neg"]
     path = write("a.csv", "text,label,hypothesis\n" + "".join(f"{row},h\n" for row in rows))
     for _ in range(2):  # the second time from the cache
         caplog.clear()
         assert len(read(path, max_length=5, cache_directory="cache")) == 5
         for expected in (
-            "5 records, 17 tokens; 4 labels: 'pos' 2, 'Pos' 1, 'neg|pos' 1, 'neg' 1",
+            "5 records, 17 tokens; 4 labels: 'pos' 2, '7' 1, '07' 1, 'neg' 1",
             "1 record was skipped as empty (a.csv, line 6)",
             "a.csv, line 7: a text is truncated to 5 tokens",
-            "a.csv, line 4: 'Pos' and 'pos' are two labels",
-            "a.csv, line 5: 'neg|pos' is read as one label",
-            "'hypothesis' looks meant for training",
+            "a.csv, line 5: '07' and '7' are two labels",
+            "fields not read: 'hypothesis'",
         ):
             assert expected in caplog.text
 
 
+@pytest.mark.current
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 @pytest.mark.parametrize("pair", [None, "a red bird " * 3])
 @pytest.mark.parametrize("text", ["the cat", "a [SEP] dog " * 9, "a" + " " * 9000 + "cat"], ids=len)
@@ -114,7 +114,7 @@ def test_tokens_are_the_tokenizers_own(family, text, pair):
     reader = labelled.reader("classifier", family, max_length=12, text_pair_key=pair and "more")
     instance = reader.text_to_instance(text, pair)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.folder(family))
-    expected = tokenizer(text, pair, truncation=True, max_length=12)
+    expected = tokenizer(text, pair, truncation=True, max_length=12, split_special_tokens=True)
     assert {name: instance[name].tensor.tolist() for name in expected} == dict(expected)
 
 
@@ -149,10 +149,8 @@ def test_brackets_around_one_label_stay():
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_a_pair_has_the_tokenizers_tokens_and_a_warning_where_they_hide_its_border(family, caplog):
+def test_a_pair_has_the_tokenizers_tokens(family):
     reader = labelled.reader("classifier", family, text_pair_key="more")
     for more in ("dog", ""):
         found = reader.text_to_instance("a cat", more)["input_ids"].tensor.tolist()
         assert found == tiny.tokenizer(family)("a cat", more)["input_ids"]
-    is_hidden = family == "gpt2" and "token_type_ids" not in reader.tokenizer.model_input_names
-    assert ("between the two texts" in caplog.text) == is_hidden

@@ -69,9 +69,9 @@ def test_spans_as_seqeval_however_sentences_are_cut_and_shuffled(prefixes, data)
         for number, part in enumerate(parts):
             gold, found = zip(*part)
             windows.append((Example(gold, gold, "a", 1, record, number, len(parts)), found))
-    metric = TagMetrics(Scheme(set(tags)))
-    for window in data.draw(st.permutations(windows)):
-        metric(*window)
+    metric = TagMetrics(Scheme(sorted(set(tags))))
+    for example, found in data.draw(st.permutations(windows)):
+        metric(example, list(example.inputs), list(example.labels), list(found))
     sides = [[[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1)]
     expected = {
         name: getattr(seqeval, f"{name}_score")(*sides, zero_division=0)

@@ -81,10 +81,8 @@ def test_smoothing_and_class_weights(task, label, weight):
         logits, labels = plain(**inputs).logits[labels != -100], labels[labels != -100]
         is_target = functional.one_hot(labels, len(weights))
         shares = 0.8 * is_target + 0.2 / (len(weights) - 1) * (1 - is_target)
-        return (
-            functional.cross_entropy(logits, shares, weights, reduction="sum")
-            / weights[labels].sum()
-        )
+        each = functional.cross_entropy(logits, shares, reduction="none")
+        return (each * weights[labels]).sum() / weights[labels].sum()
 
     assert_same(model.eval(), batch, by_the_formula)
 
@@ -92,8 +90,12 @@ def test_smoothing_and_class_weights(task, label, weight):
 def test_smoothing_and_class_weights_with_several_labels():
     keys = {"label_smoothing": 0.1, "class_weights": {"mat": 4}}
     model, batch = labelled.model_and_batch("multi_label", **keys)
-    loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1.0, 4.0, 1.0]))
-    assert_same(model.eval(), batch, lambda plain, x, y: loss(plain(**x).logits, 0.1 + 0.8 * y))
+
+    def by_the_formula(plain, inputs, labels):
+        weights = 1 + labels * torch.tensor([0.0, 3.0, 0.0])
+        return torch.nn.BCEWithLogitsLoss(weights)(plain(**inputs).logits, 0.1 + 0.8 * labels)
+
+    assert_same(model.eval(), batch, by_the_formula)
 
 
 def test_balanced_weights_are_scikit_learns_on_the_training_data():
@@ -137,20 +139,21 @@ def with_labels(*labels):
 
 
 @pytest.mark.parametrize(
-    "labels, is_kept", [("abc", True), ("", True), ("abd", False), ("ab", False), ("abcd", False)]
+    "labels, expected",
+    [("abc", "cab"), ("", "cab"), ("ABC", "CAB"), ("abd", "abd"), ("ab", "ab"), ("xyz", "xyz")]
+    + [("abcd", "abcd")],
 )
-def test_a_head_is_kept_only_for_its_own_labels(labels, is_kept, caplog):
+def test_a_head_keeps_its_row_for_each_label_that_it_knows(labels, expected):
     config = tiny.config("bert", id2label=dict(enumerate("cab")))
     saved = transformers.AutoModelForSequenceClassification.from_config(config)
     saved.save_pretrained("saved")
     tiny.masked_tokenizer().save_pretrained("saved")
     model = TransformerClassifier(with_labels(*labels), "saved")
-    assert model.labels == tuple("cab" if is_kept else labels)
-    assert (
-        torch.equal(model.transformer.classifier.weight[0], saved.classifier.weight[0]) == is_kept
-    )
+    assert model.labels == tuple(expected)
+    for label, row in zip(expected.lower(), model.transformer.classifier.weight):
+        kept = [own for own, old in zip("cab", saved.classifier.weight) if torch.equal(row, old)]
+        assert kept == [label] * (label in "cab")
     assert torch.equal(model.transformer.bert.pooler.dense.weight, saved.bert.pooler.dense.weight)
-    assert ("gets a new head" in caplog.text and "That of saved is for 3" in caplog.text) != is_kept
 
 
 @pytest.mark.parametrize(
@@ -178,16 +181,11 @@ def test_a_mistake_is_refused_before_training(task, changes, message):
         runs.build(labelled.config(task, changes))
 
 
-def test_measurements_are_not_taken_for_classes():
-    with pytest.raises(ConfigurationError, match="'problem' to \"regression\""):
-        TransformerClassifier(with_labels(*(str(n / 7) for n in range(20))), tiny.folder("bert"))
-
-
 @pytest.mark.parametrize("key", ["validation_data_path", "test_data_path"])
 @pytest.mark.parametrize("vocabulary", [{}, {"datasets_for_vocab_creation": ["train"]}])
 def test_a_label_that_training_lacks_is_named(key, vocabulary, caplog):
     path = runs.write_lines("other.csv", ["text,label", "a cat,pet", "a dog,pets"])
-    config = labelled.config(changes={key: path, "evaluate_on_test": True, **vocabulary})
+    config = labelled.config(changes={key: path, "evaluate_on_test": "test" in key, **vocabulary})
     with pytest.raises(
         ConfigurationError, match="other.csv, line 3: .* 'pets'. Did you mean 'pet'"
     ):

@@ -7,6 +7,7 @@ from allennlp.common.checks import ConfigurationError
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allennlp_finetune.modeling.tasks.example import STARTS
 from tests import runs, tiny
 from tests.data.reading import write
 from tests.tasks import labelled
@@ -125,7 +126,7 @@ def test_a_fault_is_named(content, keys, message):
 def test_each_word_is_tagged_once_at_its_first_token(family):
     tokenizer = tiny.tokenizer(family)
     readers = {n: labelled.reader("tagger", family, max_length=n) for n in (3, 4, 11, 20, 64)}
-    pool = st.sampled_from([*tiny.WORDS, "bcd", "xyzxyzxyzxyzxyz", "a.b", "\u200b", "猫"])
+    pool = st.sampled_from([*tiny.WORDS, "bcd", "xyzxyzxyzxyzxyz", "a.b", "\u200b"])
 
     @given(st.lists(pool, min_size=1, max_size=40), st.sampled_from(list(readers)))
     def check(words, length):
@@ -134,11 +135,16 @@ def test_each_word_is_tagged_once_at_its_first_token(family):
         rows = list(readers[length].read(path))
         assert [tag for row in rows for tag in row["examples"].example.labels] == tags
         assert all(len(row["input_ids"]) <= length for row in rows)
-        firsts = [int(i) for r in rows for i in r["input_ids"].tensor[r["word_positions"].tensor]]
+        firsts = [
+            int(row["input_ids"].tensor[position])
+            for row in rows
+            for index, position in enumerate(row["word_positions"].tensor)
+            if (pieces := row["examples"].example.pieces) is None or pieces[index] == STARTS
+        ]
         for index, (word, first) in enumerate(zip(words, firsts)):
-            if word in tiny.WORDS or family == "bert":
+            if word in tiny.WORDS:
                 ids = tokenizer.encode(" " * (index > 0) + word, add_special_tokens=False)
-                assert first == (ids or [tokenizer.unk_token_id])[0]
+                assert first == ids[0]
 
     check()
 

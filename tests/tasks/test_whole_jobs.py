@@ -216,11 +216,3 @@ def test_lines_of_text_and_a_table_given_as_lines():
     path = runs.write_lines("new.csv", ["id,text", "1,cat"])
     with pytest.raises(ValueError, match="--use-dataset-reader"):
         _PredictManager(classifier, path, None, 1, True, False).run()
-
-
-@pytest.mark.current
-def test_an_export_says_where_a_pipeline_groups_otherwise(caplog):
-    rows = [{"tokens": ["big", "hill", "a"], "tags": ["B-X", "E-X", "O"]}] * 2
-    keys = {**EXPORT, "train_data_path": runs.write_records("a.jsonl", rows)}
-    runs.train(labelled.config("tagger", {**keys, "validation_data_path": ...}, "gpt2"))
-    assert "knows only B- and I-" in caplog.text and "only at spaces" in caplog.text

@@ -23,10 +23,10 @@ def archived_logits():
 
 @pytest.mark.parametrize("trainer", ["finetune", "gradient_descent"])
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
+@pytest.mark.usefixtures("worse_is_better")
 def test_the_export_has_the_best_weights_and_the_frozen_ones_untouched(family, trainer):
     changes = {
         "trainer.type": trainer,
-        "trainer.validation_metric": "+loss",  # so that the first epoch is the best
         "validation_data_path": "train.txt",
         "dataset_reader.allow_overlap": True,
         "model.mask_probability": 0.9,

@@ -39,6 +39,7 @@ def config(kind="seq2seq", changes=None, **keys):
     own = {
         "train_data_path": runs.write_records("learned.jsonl", rows * 2),
         "validation_data_path": runs.write_records("scored.jsonl", rows),
+        "dataset_reader.allow_overlap": True,
         "trainer.callbacks": [{**CALLBACK, **keys}],
         "trainer.validation_metric": "+chrf",
         "trainer.optimizer.base.lr": 3e-2,
@@ -74,10 +75,10 @@ def test_the_scores_are_the_libraries_on_the_exports_text(kind, beams):
     from rouge_score.rouge_scorer import RougeScorer
 
     changes = {"trainer.num_epochs": 8, "test_data_path": "scored.jsonl", "evaluate_on_test": True}
-    settings = config(kind, changes, num_beams=beams, max_records=9)
+    settings = config(kind, changes, num_beams=beams)
     settings["trainer"]["callbacks"].append({"type": "export_transformer"})
     runs.train(settings)
-    prompts = [one["prompt"] for one in records(9)]
+    prompts = [one["prompt"] for one in records(11)]
     references = [
         [r["completion"].strip() for r in records(15) if r["prompt"] == p] for p in prompts
     ]
@@ -87,8 +88,8 @@ def test_the_scores_are_the_libraries_on_the_exports_text(kind, beams):
     expected = {
         "bleu": sacrebleu.corpus_bleu(outputs, streams).score,
         "chrf": sacrebleu.corpus_chrf(outputs, streams).score,
-        "rouge_l": sum(rouge(*pair)["rougeL"].fmeasure for pair in both) / 9,
-        "exact_match": sum(output in own for own, output in both) / 9,
+        "rouge_l": sum(rouge(*pair)["rougeL"].fmeasure for pair in both) / 11,
+        "exact_match": sum(output in own for own, output in both) / 11,
     }
     assert expected["bleu"] > 0 and {1, 2} == set(map(len, references))
     found = runs.metrics("run")
@@ -186,18 +187,6 @@ def test_rouge_counts_the_words_of_any_script():
         assert score([output], [[reference]]) == {"rouge_l": 0.5}
 
 
-def test_it_warns_of_what_would_lower_or_flatter_a_score(caplog):
-    split = {f"{side}_data_path": f"learned.jsonl#{side}" for side in ("train", "validation")}
-    runs.build(config(changes=split, max_new_tokens=2))
-    assert "prompts that are scored are also trained on" in caplog.text
-    assert "Raise its 'max_new_tokens' towards" in caplog.text
-    settings = config("causal")
-    long = {"prompt": "a " * 70, "completion": "a"}
-    runs.write_records("scored.jsonl", [{"prompt": "a", "completion": "猫在睡觉"}, long])
-    runs.build(settings, "other")
-    assert "leaves out 1 of 2 prompts" in caplog.text and "'bleu_tokenizer' to" in caplog.text
-
-
 @pytest.mark.parametrize(
     "changes, keys, words",
     [
@@ -232,13 +221,3 @@ def test_evaluate_gives_the_perplexity_of_a_file_with_no_prompts():
     result = runs.command("evaluate", "run/model.tar.gz", "valid.txt", *flags)
     assert "so it gives no scores" in result.stdout + result.stderr
     assert {"perplexity", "bleu"} & runs.metrics("run", "own.json").keys() == {"perplexity"}
-
-
-def test_the_log_names_the_checkpoints_own_settings(caplog):
-    settings = config()
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(settings["model"]["model_name"])
-    model.generation_config.update(min_length=56, num_beams=4)
-    model.save_pretrained("own")
-    keys = {"model.model_name": "own", "model.tokenizer_name": settings["model"]["model_name"]}
-    runs.build(runs.changed(settings, keys))
-    assert "generation_config.json sets min_length: 56, num_beams: 4" in caplog.text

@@ -69,9 +69,10 @@ def test_the_plan_counts_every_pass():
     assert plan["cache_frozen"]["forward_share_saved"] == pytest.approx(5 / 12)
 
 
-def test_a_loader_without_a_length_is_warned_of(caplog):
-    runs.build(runs.classifier_config({**PLAIN, KEY: 9, "data_loader.max_instances_in_memory": 8}))
-    assert "'min_steps_per_epoch' has no effect" in caplog.text
+def test_a_loader_without_a_length_is_refused():
+    config = runs.classifier_config({**PLAIN, KEY: 9, "data_loader.max_instances_in_memory": 8})
+    with pytest.raises(ConfigurationError, match="'min_steps_per_epoch' would have no effect"):
+        runs.build(config)
 
 
 def test_zero_is_refused():

@@ -329,7 +329,7 @@ def test_training_on_at_a_rate_of_0_or_backwards_is_refused(steps_run):
     with pytest.raises(ConfigurationError, match="already at step 8"):
         runs.train(runs.changed(config, {"trainer.num_epochs": 1}), recover=True)
     longer = runs.changed(config, {"trainer.num_epochs": 3})
-    with pytest.raises(ConfigurationError, match="at a rate of 0.*'t_max'.*initial_weights"):
+    with pytest.raises(ConfigurationError, match="a rate of 0 at step 8 of 12.*'t_max'"):
         runs.train(longer, recover=True)
     with pytest.raises(ConfigurationError, match="'trainer.grad_norm' is 1.0 and was unset"):
         runs.train(runs.changed(longer, {"trainer.grad_norm": 1.0}), recover=True)

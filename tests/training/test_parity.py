@@ -312,11 +312,11 @@ def test_a_trainer_without_checkpoints_trains_again_for_as_long_as_it_is_told(st
     assert steps_run() == list(range(1, 21))
 
 
-def test_steps_past_the_end_of_the_schedule_get_a_warning(caplog):
+def test_a_schedule_stretches_over_the_steps_that_a_callback_adds():
     changes = {"trainer.callbacks": [{"type": "growing_batches"}], "data_loader.batch_size": 64}
     changes["trainer.learning_rate_scheduler"] = {"type": "cosine_annealing"}
-    runs.train(runs.lm_config(changes, rows=64))
-    assert caplog.text.count("past the 2 steps that its schedule spans") == 1
+    watch = runs.watched(runs.lm_config(changes, rows=64), "run")
+    assert len(watch.rates) > 3 and all(rates[0] > 0 for rates in watch.rates[:-1])
 
 
 @pytest.mark.parametrize(
@@ -330,10 +330,13 @@ def test_steps_past_the_end_of_the_schedule_get_a_warning(caplog):
         ({"type": "cosine_annealing", "t_max": 6, "final_lr": 1e-4}, False),
     ],
 )
-def test_a_schedule_that_reaches_0_early_gets_a_warning_at_once(scheduler, is_short, caplog):
-    runs.build(runs.lm_config({"trainer.learning_rate_scheduler": scheduler}))
-    assert ("reaches a rate of 0 at step 6 of 8" in caplog.text) == is_short
-    assert ("reaches a rate of 0" in caplog.text) == is_short
+def test_a_schedule_that_reaches_0_early_is_refused(scheduler, is_short):
+    config = runs.lm_config({"trainer.learning_rate_scheduler": scheduler})
+    if is_short:
+        with pytest.raises(ConfigurationError, match="reaches a rate of 0 at step 6 of 8"):
+            runs.build(config)
+    else:
+        assert all(rates[0] > 0 for rates in runs.watched(config, "run").rates[:-1])
 
 
 def test_find_lr_drives_either_trainer_to_the_same_losses():

@@ -45,7 +45,6 @@ def test_the_same_config_gives_the_same_weights(kind, recover, steps_run, monkey
     "path",
     [
         "data.reader.TransformerLanguageModelReader",
-        "data.splitting.SplitReader",
         "modeling.exporting.find_exportable",
         "modeling.head.LanguageModelHead",
         "modeling.model.TransformerLanguageModel",

@@ -82,9 +82,8 @@ def test_recovery_before_the_first_checkpoint_starts_from_the_pretrained_weights
     assert_same_run("run")
 
 
-def test_a_run_that_stopped_early_trains_no_further():
-    changes = {"trainer.num_epochs": 9, "trainer.patience": 1, "trainer.validation_metric": "+loss"}
-    config = runs.lm_config(changes)
+def test_a_run_that_stopped_early_trains_no_further(worse_is_better):
+    config = runs.lm_config({"trainer.num_epochs": 9, "trainer.patience": 1})
     runs.train(config, "unbroken")
     assert runs.metrics("unbroken")["epoch"] == 1
     roll_back("unbroken", "run", "e2_b0")

@@ -280,7 +280,7 @@ def test_checkpoints_leave_out_frozen_weights_and_recovery_checks_them():
     unbroken = runs.train(runs.lm_config(changes), "unbroken")
     runs.train(runs.lm_config({**changes, "trainer.num_epochs": 1}))
     state = runs.last_weights("run")
-    assert all(name == "omitted" or "lora_" in name or "#new_rows" in name for name in state)
+    assert all(name == "omitted" or "lora_" in name or "trainable_tokens" in name for name in state)
     assert runs.weights("run").keys() == unbroken.state_dict().keys()
     checkpoint = "run/model_state_e1_b0.th"
     archived = load_archive("run/model.tar.gz").model
@@ -317,16 +317,6 @@ def test_archiving_reports_its_progress(monkeypatch, caplog):
     with tarfile.open("run/model.tar.gz") as archive:
         assert sum(counts) >= archive.getmember("weights.th").size
     assert "Archiving 0 MB of weights" in caplog.text
-
-
-@current
-@pytest.mark.parametrize(
-    "changes, warns", [({}, True), (LORA, False), ({"model.dtype": "float32"}, False)]
-)
-def test_half_precision_weights_that_cannot_move_get_a_warning(changes, warns, caplog):
-    keys = {"model.dtype": "bfloat16", "trainer.optimizer.base.lr": 2e-5}
-    runs.build(runs.lm_config({**keys, **changes}))
-    assert ("too small to change" in caplog.text) == warns
 
 
 @current

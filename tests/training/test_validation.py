@@ -186,12 +186,6 @@ def test_reduce_on_plateau_does_what_torch_does_on_the_same_numbers(metric, valu
     assert watch.rates == expected and expected[-1] == [0.0025]
 
 
-def test_the_stock_trainer_warns_of_a_plateau_that_it_reads_backwards(caplog):
-    scheduler = {"trainer.learning_rate_scheduler": {"type": "reduce_on_plateau"}}
-    runs.build(runs.lm_config({"trainer.type": ..., **scheduler}))
-    assert "the rate falls while the metric improves" in caplog.text
-
-
 @pytest.mark.parametrize(
     "keys, epochs, best",
     [

@@ -12,7 +12,12 @@ from allennlp_finetune.data.formats.detection import find_format
 from allennlp_finetune.data.formats.fields import FieldReader
 from allennlp_finetune.data.formats.header import DELIMITERS
 from allennlp_finetune.data.formats.json_values import read_json_values
-from allennlp_finetune.data.formats.options import FORMATS, FormatOptions, WordOptions
+from allennlp_finetune.data.formats.options import (
+    FORMATS,
+    FormatOptions,
+    UntaggedOptions,
+    WordOptions,
+)
 from allennlp_finetune.data.formats.plain_text import DOCUMENTS, read_texts
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.records import Record
@@ -46,6 +51,14 @@ def _entries(
     return _json_objects(path, options, schema)
 
 
+def _refuse_columns(path: Path, options: WordOptions) -> None:
+    for key, other in (("word_column", "tokens_key"), ("tag_column", "tags_key")):
+        value = getattr(options, key)
+        if options.heeds_names and value is not None and getattr(options, other) is None:
+            problem = f"'{key}' is {value!r}, but this file has records, and no word on each line."
+            raise data_error(path, None, f"{problem} Name the field in the reader's '{other}'.")
+
+
 def read_records(
     path: Path, file_format: str, options: FormatOptions, schema: FieldReader, notes: Notes
 ) -> Iterator[Record]:
@@ -57,6 +70,8 @@ def read_records(
         for line, sentence in read_conll(path, options, notes):
             yield Record(line, "tagged", sentence)
         return
+    if isinstance(options, WordOptions) and not isinstance(options, UntaggedOptions):
+        _refuse_columns(path, options)
     place = None
     try:
         for place, fields in _entries(path, file_format, options, schema, notes):

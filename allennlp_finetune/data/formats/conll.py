@@ -63,9 +63,17 @@ def _cells(line: str, options: WordOptions) -> list[str]:
     return cells
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_header(cells: list[str], options: WordOptions) -> bool:
     names = list(map(fold, cells))
-    return any(map(_WORD_NAME.fullmatch, names)) and any(map(_TAG_NAME.fullmatch, names))
+    sides = (
+        (_WORD_NAME, (options.tokens_key, options.word_column)),
+        (_TAG_NAME, (options.tags_key, options.tag_column)),
+    )
+    return all(
+        any(map(usual.fullmatch, names))
+        or (options.heeds_names and any(isinstance(k, str) and fold(k) in names for k in keys))
+        for usual, keys in sides
+    )
 
 
 def _counts_up(rows: list[list[str]]) -> bool:
@@ -94,6 +102,29 @@ def _column(key: str, given: Union[int, str], names: list[str], width: int) -> i
     )
 
 
+def _named_column(key: str, options: WordOptions, names: list[str], width: int) -> Optional[int]:
+    """The column that `tokens_key` or `tags_key` names. Two columns need no names."""
+    name = getattr(options, key) if options.heeds_names else None
+    if name is None or (fold(name) not in names and width <= 2):
+        return None
+    if fold(name) not in names:
+        has = f"its columns are {', '.join(names)}" if names else "it has no header"
+        column = "tag_column" if key == "tags_key" else "word_column"
+        raise RecordError(
+            f"'{key}' is {name!r}, but {has}. Correct it, or give the reader's '{column}' a "
+            f"number from 0 to {width - 1}."
+        )
+    return names.index(fold(name))
+
+
+def _tags_by_header(names: list[str]) -> int:
+    """The column that is called the tags, else the last of those whose names could mean them."""
+    plain = [index for index, name in enumerate(names) if re.fullmatch("tags?|labels?", name)]
+    likely = [index for index, name in enumerate(names) if _TAG_NAME.fullmatch(name)]
+    is_last = not likely or likely[-1] == len(names) - 1
+    return -1 if is_last else (plain or likely)[-1]
+
+
 @dataclass(frozen=True)
 class _Columns:
     options: WordOptions
@@ -112,7 +143,7 @@ class _Columns:
     def of(cls, top: Lines, options: WordOptions, notes: Notes) -> "_Columns":
         lines = [line for _, line in top if not line.startswith(("#", "-DOCSTART-"))]
         rows = [cells for line in lines or [top[-1][1]] if (cells := _cells(line, options))]
-        header = rows.pop(0) if rows[1:] and _is_header(rows[0]) else None
+        header = rows.pop(0) if rows[1:] and _is_header(rows[0], options) else None
         widths = Counter(map(len, rows))
         # A word without its tag is the likeliest fault, so the wider of two equal counts wins.
         width = max(widths, key=lambda one: (widths[one], one), default=1)
@@ -127,9 +158,17 @@ class _Columns:
         word = next(named, int(is_numbered))
         if options.word_column is not None:
             word = _column("word_column", options.word_column, names, width)
+        elif (column := _named_column("tokens_key", options, names, width)) is not None:
+            word = column
         tag = CONLLU_COLUMNS.index("upos") if is_conllu else -1 if width > 1 else None
         if options.tag_column is not None and width > 1:
             tag = _column("tag_column", options.tag_column, names, width)
+        elif (
+            needs_tags and (column := _named_column("tags_key", options, names, width)) is not None
+        ):
+            tag = column
+        elif header is not None and options.heeds_names and len(names) == width > 1:
+            tag = _tags_by_header(names)
         if not needs_tags and word % width == width - 1:
             tag = None
         if tag is not None:
@@ -173,7 +212,12 @@ class _Columns:
             )
         if self.is_conllu and not cells[0].isdigit():
             return None
-        return Word(number, cells[self.word], None if self.tag is None else cells[self.tag].strip())
+        tag = None if self.tag is None else cells[self.tag].strip()
+        if tag == "_" and self.is_conllu and self.options.heeds_names:
+            # It says that there is no value. Beside spans that is outside them, and else unknown.
+            others = self.tags - {"_"}
+            tag = "O" if "O" not in others and any(map(_SPAN_TAG.fullmatch, others)) else ""
+        return Word(number, cells[self.word], tag)
 
 
 def _check_sides(rows: list[list[str]], word: int, tag: int, options: WordOptions) -> None:

@@ -39,6 +39,11 @@ class WordOptions(FormatOptions):
 
     word_column: Union[int, str, None] = None
     tag_column: Union[int, str, None] = None
+    #: None where the key has its usual value.
+    tokens_key: Optional[str] = None
+    tags_key: Optional[str] = None
+    #: Whether the keys and the header decide the columns, and "_" in CoNLL-U is no tag.
+    heeds_names: bool = True
     formats: ClassVar[tuple[str, ...]] = ("conll", *FORMATS[1:])
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from allennlp_finetune.data.documents import Encoded
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout
 from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.repeats import Inputs
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class RecordEncoder(Protocol):
         """All that its tokens depend on, beside the data and the tokenizer."""
 
     def is_empty(self, fields: JsonDict) -> bool: ...
+
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        """What it puts to the model, by which its repeats are known."""
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         """A record gives one document or several. A `RecordError` is about the latest record."""

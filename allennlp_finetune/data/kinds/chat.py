@@ -21,6 +21,7 @@ from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout, Records
 from allennlp_finetune.data.records import Record, checked_text
+from allennlp_finetune.data.repeats import Inputs, inputs_of_chat
 
 _ALWAYS_READ = {"role", "content", "weight", "tool_calls", "reasoning_content"}
 _MEANT_FOR_TRAINING = re.compile(
@@ -60,6 +61,10 @@ class ChatKind:
     def is_empty(self, fields: JsonDict) -> bool:
         return not fields["messages"]
 
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        replies = [place for place, one in enumerate(fields["messages"]) if is_trained(one)]
+        return inputs_of_chat(fields["messages"], replies, fields.get("tools"))
+
     def _without_own_frame(self, message: JsonDict) -> JsonDict:
         """A BOS or an end of turn that a message spells is one that the template writes again."""
         content = message["content"].removeprefix(self._named_tokens.get("bos_token", ""))
@@ -96,9 +101,11 @@ class ChatKind:
                 )
         for name in [*self._template.variables, *chat.variables]:
             if not self._template.mentions(name):
-                notes.warn(f"the chat template has no '{name}', which 'chat_template_kwargs' sets.")
+                # A record's own may be meant for other models too, but the reader's are not.
+                note = notes.obstacle if name in self._template.variables else notes.warn
+                note(f"the chat template has no '{name}', which 'chat_template_kwargs' sets.")
         if self._endings.warning:
-            notes.warn(self._endings.warning)
+            (notes.warn if self._endings.openers() else notes.obstacle)(self._endings.warning)
 
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
         for line, _, fields in records:

@@ -13,6 +13,7 @@ from allennlp_finetune.data.kinds.pair import PairKind, UnpairedKind
 from allennlp_finetune.data.kinds.text import TextKind
 from allennlp_finetune.data.slow_tokenizing import SlowTextEncoder
 from allennlp_finetune.data.tokenizing import TextEncoder
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.modeling.objectives import OBJECTIVES
 from allennlp_finetune.pretrained import require_offsets
 from allennlp_finetune.registration import require
@@ -29,6 +30,7 @@ class Keys(NamedTuple):
     bos_every_row: bool
     parse_special_tokens: bool
     chat_template_kwargs: JsonDict
+    defaults: Defaults
 
 
 class Kinds(NamedTuple):
@@ -45,7 +47,7 @@ def _in_one_sequence(tokenizer: PreTrainedTokenizerBase, keys: Keys) -> Kinds:
     framing = Framing(tokenizer, text, keys.objective)
     kinds: list[RecordKind] = [
         ChatKind(framing, tokenizer, keys.chat_template_kwargs),
-        CompletionKind(framing),
+        CompletionKind(framing, keys.defaults.learns_empty_answers),
         TextKind(framing, is_packed=keys.packing is not False),
     ]
     is_framed = framing.objective.frames_rows or keys.bos_every_row
@@ -67,7 +69,7 @@ def _in_two_sequences(tokenizer: PreTrainedTokenizerBase, keys: Keys, longest: i
     target_length = longest if keys.max_target_length is None else keys.max_target_length
     rows = RowOptions(keys.max_length, keys.max_length, False, False, target_length)
     unpaired = (UnpairedKind(kind.name, kind.fields[0]) for kind in (ChatKind, TextKind))
-    return Kinds([PairKind(tokenizer, text, rows), *unpaired], text, rows)
+    return Kinds([PairKind(tokenizer, text, rows, keys.defaults), *unpaired], text, rows)
 
 
 def choose_kinds(tokenizer: PreTrainedTokenizerBase, keys: Keys, default_length: int) -> Kinds:

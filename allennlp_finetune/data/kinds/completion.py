@@ -10,6 +10,7 @@ from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout, Records
 from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.repeats import Inputs, inputs_of_texts
 
 
 class PromptFields:
@@ -19,8 +20,20 @@ class PromptFields:
     fields: tuple[str, ...] = ("prompt", "completion")
     stays_whole = True
 
+    learns_empty_answers: bool
+
     def is_empty(self, fields: JsonDict) -> bool:
-        return not fields.get("completion", "").strip()
+        """An empty completion is an answer: the model learns to write nothing."""
+        is_asked = self.learns_empty_answers and "completion" in fields and fields["prompt"].strip()
+        return not (is_asked or fields.get("completion", "").strip())
+
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        """With no prompt, the completion is all that the model is given."""
+        return inputs_of_texts([fields["prompt"].strip() or fields["completion"]])
+
+    def count_answer(self, fields: JsonDict, notes: Notes) -> None:
+        if not fields["completion"].strip():
+            notes.count("answers", "empty")
 
     def question(self, fields: JsonDict) -> Optional[JsonDict]:
         return {name: value for name, value in fields.items() if name != "completion"}
@@ -30,8 +43,8 @@ class PromptFields:
 
 
 class CompletionKind(PromptFields):
-    def __init__(self, framing: Framing) -> None:
-        self._framing = framing
+    def __init__(self, framing: Framing, learns_empty_answers: bool) -> None:
+        self._framing, self.learns_empty_answers = framing, learns_empty_answers
         opening, closing = framing.opening, framing.closing
         # The joined text is tokenized, so a token may span the prompt's end.
         self._encoder = DocumentEncoder(
@@ -39,11 +52,12 @@ class CompletionKind(PromptFields):
         )
 
     def describe(self) -> list[object]:
-        return [self._encoder.own_frame]
+        return [self._encoder.own_frame, self.learns_empty_answers]
 
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
         for line, _, fields in records:
             self._framing.require_causal(self.name)
+            self.count_answer(fields, notes)
             prompt = self._framing.without_outer_space(fields["prompt"], end=False)
             text = prompt + self._framing.without_outer_space(fields["completion"], start=False)
             note_spelled_tokens(text, self._framing.text, notes)

@@ -4,6 +4,7 @@ import logging
 from typing import Iterable, Iterator, Optional, Union
 
 import numpy as np
+from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import JsonDict
 from transformers import PreTrainedTokenizerBase
 
@@ -16,8 +17,10 @@ from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout
 from allennlp_finetune.data.pairs import Pairs, Side
 from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.repeats import Inputs
 from allennlp_finetune.data.slow_tokenizing import SlowTextEncoder
 from allennlp_finetune.data.tokenizing import TextEncoder
+from allennlp_finetune.defaults import Defaults
 from allennlp_finetune.registration import require
 
 logger = logging.getLogger(__name__)
@@ -31,8 +34,20 @@ class PairKind(PromptFields):
         tokenizer: PreTrainedTokenizerBase,
         text: Union[TextEncoder, SlowTextEncoder],
         options: RowOptions,
+        defaults: Defaults,
     ) -> None:
         self._text, self._unknown_id = text, tokenizer.unk_token_id
+        self.learns_empty_answers = defaults.learns_empty_answers
+        self._keeps_spacing = defaults.fits_generation
+        if getattr(tokenizer, "tgt_lang", "") is None:
+            defaults.refuse(
+                ConfigurationError(
+                    f"The tokenizer of {tokenizer.name_or_path!r} marks each text's language, but "
+                    "has no 'tgt_lang'. Load it with AutoTokenizer.from_pretrained(name, "
+                    "src_lang=..., tgt_lang=...), save it, and name that folder as "
+                    "'tokenizer_name' in the reader and the model."
+                )
+            )
         self._frames = special_frame(tokenizer), special_frame(tokenizer, "text_target")
         self._end = end_token(tokenizer)
         if self._end not in self._frames[1][1]:
@@ -47,11 +62,14 @@ class PairKind(PromptFields):
         self._said: set[str] = set()
 
     def describe(self) -> list[object]:
-        return ["pair", self._frames]
+        return ["pair", self._frames, self.learns_empty_answers, self._keeps_spacing]
 
     def _ids(self, text: str, is_target: bool) -> list[int]:
         opening, closing = self._frames[is_target]
-        ids = self._text.encode_side(text, is_target)
+        if is_target and self._keeps_spacing:
+            ids = self._text.encode_to_write(text)
+        else:
+            ids = self._text.encode_side(text, is_target)
         # A text that spells its own frame must not get it twice.
         if self._text.parses_special_tokens and ids[: len(opening)] == opening:
             ids = ids[len(opening) :]
@@ -64,17 +82,15 @@ class PairKind(PromptFields):
         ids = self._ids(text, is_target)
         if not (is_target or text.strip()):
             notes.warn("the prompt is empty, so the encoder has nothing to go by.")
-        if self._unknown_id != self._end and self._unknown_id in ids:
-            side, effect = ("completion", "learns to write") if is_target else ("prompt", "reads")
-            notes.warn(
-                f"the {side} has characters that the tokenizer lacks, so the model {effect} its "
-                "unknown token. List them in 'added_tokens', in the reader and the model, or "
-                "choose a model for this language."
-            )
+        if is_target and self._unknown_id != self._end and self._unknown_id in ids:
+            for character in dict.fromkeys(text):
+                if self._unknown_id in self._text.encode_side(character, is_target):
+                    notes.count("unwritable", character)
         return ids
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         for line, _, fields in records:
+            self.count_answer(fields, notes)
             prompt = self._noted_ids(fields["prompt"], False, notes)
             target = self._noted_ids(fields["completion"], True, notes)
             tokens = np.array([~token for token in prompt] + target, dtype=np.int32)
@@ -86,6 +102,10 @@ class PairKind(PromptFields):
     def prompt_ids(self, fields: JsonDict) -> list[int]:
         notes, side = Notes(), self._sides[0]
         ids = np.array(self._noted_ids(fields["prompt"], False, notes))
+        if self._unknown_id != self._end and self._unknown_id in ids:
+            notes.warn(
+                "there are characters that the tokenizer lacks, so the model cannot read them."
+            )
         if len(ids) > side.limit:
             notes.warn(
                 "there are too many tokens. As in training, each prompt is cut to the reader's "
@@ -122,6 +142,9 @@ class UnpairedKind:
 
     def is_empty(self, fields: JsonDict) -> bool:
         return not fields[self.fields[0]]
+
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        return None
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         raise self._refusal()

@@ -11,7 +11,11 @@ from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Frame, Layout, Windows
 from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.repeats import Inputs, digest, plain
 from allennlp_finetune.data.tokenizing import PIECE_CHARACTERS
+
+# A line this short may be a heading, which any two texts can share.
+_SHORT_LINE = 40
 
 
 class TextKind:
@@ -37,6 +41,12 @@ class TextKind:
 
     def is_empty(self, fields: JsonDict) -> bool:
         return isinstance(fields["text"], str) and not fields["text"].strip()
+
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        if isinstance(fields["text"], str):
+            text = plain(fields["text"])
+            return Inputs(digest([text]), (), len(text), len(text) <= _SHORT_LINE)
+        return Inputs(digest("".join(block.split()) for block in fields["text"]))
 
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[PlainPiece]:
         encoder = self._framing.text

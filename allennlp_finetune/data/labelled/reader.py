@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from pathlib import Path
 from typing import Any, Collection, Iterator, Mapping, Optional
 
@@ -11,26 +12,22 @@ from allennlp.data import DatasetReader, Instance
 
 from allennlp_finetune.data.cache import TokenStore
 from allennlp_finetune.data.cached_reader import CachedReader, checked_names
-from allennlp_finetune.data.corpus import Corpus
+from allennlp_finetune.data.corpus import Corpus, Selection
 from allennlp_finetune.data.errors import RecordError, data_error
 from allennlp_finetune.data.files import DataPath, find_files
 from allennlp_finetune.data.formats import FormatOptions, find_format, read_records
 from allennlp_finetune.data.formats.options import UntaggedOptions, WordOptions
 from allennlp_finetune.data.labelled import summary
-from allennlp_finetune.data.labelled.encoding import (
-    RowEncoder,
-    TextRows,
-    WordRows,
-    spans_when_joined,
-)
+from allennlp_finetune.data.labelled.encoding import RowEncoder, TextRows
 from allennlp_finetune.data.labelled.rows import LabelledRow, StoredRows
 from allennlp_finetune.data.labelled.schemas import LabelledSchema, TextSchema, WordSchema
-from allennlp_finetune.data.notes import Notes
-from allennlp_finetune.data.splitting import Split, parse_split
-from allennlp_finetune.data.tokenizing import Span
+from allennlp_finetune.data.labelled.word_rows import LENGTH_STEP, Tagged, WordRows
+from allennlp_finetune.data.notes import Count, Notes
+from allennlp_finetune.data.records import Record
+from allennlp_finetune.data.splitting import Side
 from allennlp_finetune.hub import HubOptions, find_origin
 from allennlp_finetune.modeling.heads import CLASSIFIER, TAGGER
-from allennlp_finetune.modeling.tasks.example import Example
+from allennlp_finetune.modeling.tasks.example import Example, TaggedText
 from allennlp_finetune.pretrained import (
     TokenizerSource,
     load_config,
@@ -43,11 +40,14 @@ from allennlp_finetune.snapshot import Snapshot
 logger = logging.getLogger(__name__)
 
 LONGEST_DEFAULT_ROW = 512
+# One long row among sentences does not make a model that can read documents.
+_MOST_USUAL_LENGTHS = 4
 
 
 def _example(row: LabelledRow, **place: Any) -> Example:
     labels = None if row.labels is None else tuple(row.labels)
-    return Example(tuple(row.inputs), labels, window=row.window, windows=row.windows, **place)
+    place.update(window=row.window, windows=row.windows, pieces=row.pieces and tuple(row.pieces))
+    return Example(tuple(row.inputs), labels, **place)
 
 
 class LabelledReader(CachedReader[StoredRows]):
@@ -69,7 +69,7 @@ class LabelledReader(CachedReader[StoredRows]):
         ignore_fields: Any = None,
         cache_directory: Any = None,
         cache_limit_gb: float = 20.0,
-        validation_fraction: float = 0.1,
+        validation_fraction: Optional[float] = None,
         allow_overlap: bool = False,
         allow_unseen_labels: bool = False,
         tokenizer_name: Optional[str] = None,
@@ -78,6 +78,8 @@ class LabelledReader(CachedReader[StoredRows]):
         trust_remote_code: bool = False,
         max_instances: Optional[int] = None,
         serialization_dir: Optional[str] = None,
+        exact_labels: bool = False,
+        parse_special_tokens: bool = False,
     ) -> None:
         super().__init__(max_instances, True, True, serialization_dir)
         self._set_up(cache_directory, cache_limit_gb, validation_fraction, allow_overlap)
@@ -85,6 +87,10 @@ class LabelledReader(CachedReader[StoredRows]):
         self._storage = "line", format, encoding, delimiter, quoting, header_line
         self._ignored = checked_names("ignore_fields", ignore_fields)
         self.allow_unseen_labels = allow_unseen_labels
+        self.exact_labels = exact_labels or not self.defaults.merges_labels
+        self.parses_special_tokens = (
+            parse_special_tokens or not self.defaults.escapes_special_tokens
+        )
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         snapshot = Snapshot.find(serialization_dir, source)
@@ -99,15 +105,26 @@ class LabelledReader(CachedReader[StoredRows]):
         self.max_length = default_length if max_length is None else max_length
         self._warnings_given: set[str] = set()
 
-    def _corpus(self, files: list[Path], split: Optional[Split]) -> Corpus:
-        kinds = {self._encoder.name: self._encoder}
-        return Corpus(files, self._options, self._schema, kinds, split, stores_rows=True)
+    def _encoder_for(self, selection: Selection) -> RowEncoder:
+        return self._encoder
+
+    def _corpus(self, selection: Selection) -> Corpus:
+        encoder = self._encoder_for(selection)
+        keys = self._options, self._schema, {encoder.name: encoder}
+        return Corpus(selection, *keys, survey=encoder.survey, stores_rows=True)
 
     def _tokenizer_settings(self) -> list[object]:
         return []  # the encoder describes them
 
     def _layout_of(self, data_path: DataPath, store: TokenStore) -> StoredRows:
         return StoredRows(store)
+
+    def _refuse_misreadings(
+        self, data_path: DataPath, files: list[Path], store: TokenStore
+    ) -> None:
+        if not self.exact_labels:
+            for error in summary.misread_labels(files, store, self.objective == TAGGER.name):
+                raise error
 
     def _report(
         self, data_path: DataPath, files: list[Path], store: TokenStore, layout: StoredRows
@@ -124,26 +141,38 @@ class LabelledReader(CachedReader[StoredRows]):
             file=str(files[store.file_indices[index]]),
             line=int(store.lines[index]),
             record=index - row.window,
-            may_have_unseen_labels=self.allow_unseen_labels,
+            **self._label_flags,
         )
         return row.instance(example)
 
+    @property
+    def _label_flags(self) -> dict[str, bool]:
+        return {
+            "may_have_unseen_labels": self.allow_unseen_labels,
+            "has_exact_labels": self.exact_labels,
+        }
+
+    def counts_of(self, data_path: DataPath, group: str) -> dict[str, Count]:
+        """Of the "labels", or of the "labels_a_record"."""
+        return summary.counts_of(self._open(data_path)[0], group)
+
+    def stand_in(self, data_path: DataPath, count: Count, labels: tuple[str, ...]) -> Example:
+        """A row with these labels, at the first place of what was counted."""
+        (index, line), files = count.places[0], self._files_of_path[repr(data_path)]
+        return Example((), labels, str(files[index]), line, **self._label_flags)  # type: ignore[arg-type]
+
     def first_examples(self, data_path: DataPath) -> list[Example]:
         """A stand-in at each label's first place. A model that takes these takes all the rows."""
-        store, files = self._open(data_path)[0], self._files_of_path[repr(data_path)]
-        labels = summary.counts_of(store, "labels")
-        found: dict[tuple[str, ...], summary.Seen] = {
-            (label,): seen for label, seen in labels.items()
-        }
-        for count, seen in summary.counts_of(store, "labels_a_record").items():
-            found.setdefault(tuple(labels)[: int(count)], seen)
-        allows = self.allow_unseen_labels
-        return [
-            Example(
-                (), names, str(files[seen.file_index]), seen.line, may_have_unseen_labels=allows
-            )
-            for names, seen in found.items()
-        ]
+        labels = self.counts_of(data_path, "labels")
+        found: dict[tuple[str, ...], Count] = {(label,): count for label, count in labels.items()}
+        for size, count in self.counts_of(data_path, "labels_a_record").items():
+            found.setdefault(tuple(labels)[: int(size)], count)
+        return [self.stand_in(data_path, count, names) for names, count in found.items()]
+
+    def instances_of(self, fields: JsonDict, number: int) -> list[Instance]:
+        """The rows that validation makes of a record. Each record needs a `number` of its own."""
+        rows = self._encoder.rows(fields, Notes())
+        return [row.instance(_example(row, record=number, **self._label_flags)) for row in rows]
 
     def for_prediction(self, labels: Collection[str] = ()) -> "LabelledReader":
         """A reader that needs no labels, and gives one instance for each record of a file."""
@@ -159,15 +188,20 @@ class LabelledReader(CachedReader[StoredRows]):
         if self._schema.needs_answer:
             yield from super()._read(file_path)
             return
-        path, split = parse_split(file_path, self.validation_fraction)
-        for file in find_files(path):
+        path, split = self._parse_split(file_path)
+        files = find_files(path)
+
+        def records_in(file: Path, notes: Notes) -> Iterator[Record]:
             file_format = find_format(file, self._options, self._schema)
-            notes = Notes()
             records = read_records(file, file_format, self._options, self._schema, notes)
-            if split is not None:  # the side that training had
-                filled = (one for one in records if not self._encoder.is_empty(one.fields))
-                records = split.select(filled)
-            for line, kind, fields in records:
+            return (one for one in records if not (split and self._encoder.is_empty(one.fields)))
+
+        first_reading = (records_in(file, Notes()) for file in files)
+        inputs = self._encoder.inputs
+        side = Side(split, first_reading, lambda one: inputs(one.fields)) if split else None
+        for file in files:
+            records = records_in(file, notes := Notes())
+            for line, kind, fields in records if side is None else side.select(records):
                 try:
                     yield self._whole(
                         self._schema.read_request(fields) if kind == "text" else fields
@@ -187,7 +221,7 @@ class LabelledReader(CachedReader[StoredRows]):
 
     def _whole(self, fields: JsonDict) -> Instance:
         (row,) = self._rows(fields)
-        return row.instance(_example(row))
+        return row.instance(_example(row, **self._label_flags))
 
 
 @register(DatasetReader, "transformer_classifier")
@@ -210,8 +244,9 @@ class TransformerClassifierReader(LabelledReader):
         pair = {} if text_pair_key is None else {"text_pair": text_pair_key}
         names = {"text": text_key, **pair, "label": label_key}
         self._options = FormatOptions(*self._storage)
-        self._schema = TextSchema(names, self._ignored, label_delimiter)
-        self._encoder = TextRows(self.tokenizer, self.max_length, 1 + len(pair))
+        self._schema = TextSchema(names, self._ignored, label_delimiter, self.defaults.is_strict)
+        self.takes_pairs, parses = bool(pair), self.parses_special_tokens
+        self._encoder = TextRows(self.tokenizer, self.max_length, 1 + len(pair), parses)
 
     def instance_for(self, request: Mapping[str, object]) -> Instance:
         """A predictor's input, read as a record of the training data would be."""
@@ -243,9 +278,35 @@ class TransformerTaggerReader(LabelledReader):
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name, **kwargs)
-        self._options = WordOptions(*self._storage, word_column, tag_column)
+        is_typed = self.defaults.tags_raw_text
+        self._options = WordOptions(
+            *self._storage,
+            word_column,
+            tag_column,
+            tokens_key=None if tokens_key == "tokens" else tokens_key,
+            tags_key=None if tags_key == "tags" else tags_key,
+            heeds_names=is_typed,
+        )
         self._schema = WordSchema({"tokens": tokens_key, "tags": tags_key}, self._ignored)
-        self._encoder = WordRows(self.tokenizer, self.max_length)
+        keys = self.max_length, self.parses_special_tokens, is_typed
+        self._encoder = WordRows(self.tokenizer, *keys)
+
+    def _encoder_for(self, selection: Selection) -> RowEncoder:
+        encoder = copy.copy(self._encoder)
+        encoder.varies_spacing = selection.scored is not None
+        return encoder
+
+    def tagged_text(self, *data_paths: DataPath) -> TaggedText:
+        lengths = [
+            (int(steps) * LENGTH_STEP, count.times)
+            for path in data_paths
+            for steps, count in self.counts_of(path, "lengths").items()
+        ]
+        sentences = sum(times for _, times in lengths)
+        usual = math.ceil(sum(length * times for length, times in lengths) / sentences)
+        by_token = sum(self.counts_of(p, "sizes")["sentences_by_token"].times for p in data_paths)
+        strategy = "simple" if by_token > sentences / 10 else "first"
+        return TaggedText(strategy, usual, min(max(lengths)[0], _MOST_USUAL_LENGTHS * usual))
 
     def _whole(self, fields: JsonDict) -> Instance:
         """It stands for all of the sentence. The predictor makes the windows from its words."""
@@ -255,17 +316,16 @@ class TransformerTaggerReader(LabelledReader):
         )
         return row.instance(Example(tuple(words), text=fields.get("text")))
 
-    def instances_for(
-        self, request: Mapping[str, object]
-    ) -> tuple[list[Instance], str, list[Span]]:
-        """The rows of a predictor's input, its text, and where each word lies in that."""
+    def sentences_for(
+        self, request: Mapping[str, object], learned: Optional[TaggedText]
+    ) -> tuple[str, list[tuple[Tagged, list[Instance]]]]:
+        """The text of a predictor's input, and each of its sentences with its rows."""
         fields = self._schema.read_request(request)
         if "text" in fields:
-            text, (rows, spans) = fields["text"], self._encoder.rows_of_text(fields["text"])
+            text, sentences = fields["text"], self._encoder.of_text(fields["text"], learned)
         else:
-            text, spans = " ".join(fields["tokens"]), spans_when_joined(fields["tokens"])
-            rows = self._rows(fields)
-        return [row.instance(_example(row)) for row in rows], text, spans
+            text, sentences = " ".join(fields["tokens"]), [self._encoder.of_words(fields, Notes())]
+        return text, [(one, [r.instance(_example(r)) for r in one.rows]) for one in sentences]
 
     def text_to_instance(self, tokens: list[str], tags: Optional[list[str]] = None) -> Instance:
         values = {"tokens": tokens} if tags is None else {"tokens": tokens, "tags": tags}
@@ -275,4 +335,4 @@ class TransformerTaggerReader(LabelledReader):
                 f"This sentence makes {len(rows)} rows of up to {self.max_length} tokens, not one. "
                 "Use the predictor, which joins them."
             )
-        return rows[0].instance(_example(rows[0]))
+        return rows[0].instance(_example(rows[0], **self._label_flags))

@@ -23,11 +23,13 @@ class LabelledRow:
     #: The texts, or the words that are tagged in this row.
     inputs: list[str]
     labels: Optional[list[str]]
-    #: Where each of those words starts in the row.
+    #: Where each piece of those words is read in the row.
     word_positions: Optional[list[int]] = None
     #: Which of its sentence's rows this is, and how many there are.
     window: int = 0
     windows: int = 1
+    #: What each piece is to its word. None where each word is one piece.
+    pieces: Optional[list[int]] = None
 
     def instance(self, example: Example) -> Instance:
         ids = np.array(self.input_ids, dtype=np.int64)
@@ -45,7 +47,9 @@ def stored(rows: Iterable[tuple[int, LabelledRow]]) -> Iterator[Encoded]:
     """`rows` has each with its line."""
     content, ends, lines = bytearray(), [], []
     for line, row in rows:
-        content += json.dumps(vars(row), separators=(",", ":")).encode()
+        # A checkpoint knows its data by these bytes, so a row without pieces does not name them.
+        fields = {name: v for name, v in vars(row).items() if name != "pieces" or v is not None}
+        content += json.dumps(fields, separators=(",", ":")).encode()
         content += b" " * (-len(content) % 4)
         ends.append(len(content) // 4)
         lines.append(line)

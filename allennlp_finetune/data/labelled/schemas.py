@@ -7,7 +7,7 @@ from allennlp.common.util import JsonDict
 
 from allennlp_finetune.data.errors import RecordError, excerpt
 from allennlp_finetune.data.formats.fields import locate
-from allennlp_finetune.data.labelled.values import as_label, as_labels, as_list
+from allennlp_finetune.data.labelled.values import as_label, as_labels, as_list, refuse_flags
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.records import checked_text, fold, is_blank
 from allennlp_finetune.registration import suggestion
@@ -73,7 +73,12 @@ class LabelledSchema:
             raise RecordError(self.explain_mismatch(record))
         for name, value in record.items():
             if name not in used and not is_blank(value) and fold(name) not in self._ignored:
-                notes.unused(name, fold(name) in _LOOKS_LIKE_A_PAIR)
+                notes.unused(name, looks_meant=False)
+                if fold(name) in _LOOKS_LIKE_A_PAIR and self.kind == TextSchema.kind:
+                    notes.obstacle(
+                        f"the field '{name}' looks like a second text, but is not read. Name it "
+                        "in the reader's 'text_pair_key', or list it in 'ignore_fields'."
+                    )
         return self.kind, self.fields_of({f: record[name] for f, name in zip(self._wanted, used)})
 
     def _request_values(self, request: Mapping[str, object]) -> dict[str, object]:
@@ -91,13 +96,17 @@ class TextSchema(LabelledSchema):
     _advice = "A table needs a first line that names its columns."
 
     def __init__(
-        self, names: Mapping[str, str], ignored: Sequence[str], delimiter: Optional[str]
+        self,
+        names: Mapping[str, str],
+        ignored: Sequence[str],
+        delimiter: Optional[str],
+        is_strict: bool,
     ) -> None:
         super().__init__(names, ignored)
-        self._delimiter = delimiter
+        self._delimiter, self._is_strict = delimiter, is_strict
 
     def settings(self) -> dict[str, object]:
-        return {**super().settings(), "label_delimiter": self._delimiter}
+        return {**super().settings(), "label_delimiter": self._delimiter, "strict": self._is_strict}
 
     def fields_of(self, values: Mapping[str, object]) -> JsonDict:
         texts = [
@@ -107,6 +116,8 @@ class TextSchema(LabelledSchema):
         if "label" not in values:
             return {"texts": texts, "labels": None}
         name = self.names["label"]
+        if self._is_strict:
+            refuse_flags(values["label"], name, self._delimiter)
         labels = as_labels(values["label"], name, self._delimiter)
         if labels is None and any(text.strip() for text in texts):
             raise RecordError(f"'{name}' is missing. Give this record its label, or remove it.")

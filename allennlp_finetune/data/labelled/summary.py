@@ -1,19 +1,18 @@
-"""Tells the log which labels the data has, and refuses or warns where they cannot be meant."""
+"""Tells the log which labels the data has, and refuses data that cannot have been read rightly."""
 
 import logging
-import re
-import unicodedata
-from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Iterator
 
 from allennlp_finetune.console import LOG_ONLY
 from allennlp_finetune.data import summary
 from allennlp_finetune.data.cache import TokenStore
-from allennlp_finetune.data.errors import data_error, excerpt
+from allennlp_finetune.data.errors import DataError, data_error, excerpt
 from allennlp_finetune.data.files import DataPath
-from allennlp_finetune.data.records import fold
+from allennlp_finetune.data.labelled import misreadings
+from allennlp_finetune.data.notes import Count, counts_in
 from allennlp_finetune.modeling.tasks.example import are_measurements, as_number
+from allennlp_finetune.modeling.tasks.spelling import spelling_key
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +20,15 @@ _LABELS_SHOWN = 20
 _FEW_RECORDS = 3
 
 
-class Seen(NamedTuple):
-    """How often something occurs, and where it first does."""
-
-    times: int
-    file_index: int
-    line: int
-
-
-def counts_of(store: TokenStore, group: str) -> dict[str, Seen]:
-    return {name: Seen(*seen) for name, seen in store.summary["counts"].get(group, {}).items()}
+def counts_of(store: TokenStore, group: str) -> dict[str, Count]:
+    return counts_in(store.summary, group)
 
 
 def _is_tagged(store: TokenStore) -> bool:
     return store.summary["kinds"] == ["tagged"]
 
 
-def _label_counts(labels: dict[str, Seen], most: int) -> str:
+def _label_counts(labels: dict[str, Count], most: int) -> str:
     if are_measurements(labels):
         ordered = sorted(labels, key=float)
         return f"{len(labels):,} different numbers from {ordered[0]} to {ordered[-1]}"
@@ -53,7 +44,7 @@ def _sizes(store: TokenStore, max_length: int) -> str:
     tokens = counts_of(store, "sizes")["tokens"].times
     if not _is_tagged(store):
         return f"{records:,} records, {tokens:,} tokens"
-    words = sum(seen.times for seen in counts_of(store, "labels").values())
+    words = counts_of(store, "sizes")["words"].times
     windows = f", in {rows:,} rows of up to {max_length}" if rows > records else ""
     return f"{records:,} sentences, {words:,} words, {tokens:,} tokens{windows}"
 
@@ -63,11 +54,11 @@ def describe(store: TokenStore, max_length: int) -> str:
     return f"{_sizes(store, max_length)}; {_label_counts(labels, _LABELS_SHOWN)}"
 
 
-def _refuse_misreadings(data_path: DataPath, store: TokenStore) -> None:
+def _refuse_wrong_layout(data_path: DataPath, store: TokenStore) -> None:
     records, labels = store.summary["kept"], counts_of(store, "labels")
     if records <= _FEW_RECORDS:
         return
-    if _is_tagged(store) and sum(seen.times for seen in labels.values()) == records:
+    if _is_tagged(store) and counts_of(store, "sizes")["words"].times == records:
         raise data_error(
             data_path,
             None,
@@ -80,35 +71,24 @@ def _refuse_misreadings(data_path: DataPath, store: TokenStore) -> None:
         raise data_error(data_path, None, problem)
 
 
-def _warn_of_odd_labels(files: list[Path], store: TokenStore) -> None:
-    labels = counts_of(store, "labels")
+def misread_labels(files: list[Path], store: TokenStore, is_tagged: bool) -> Iterator[DataError]:
+    labels = misreadings.Labels(files, counts_of(store, "all_labels"), store.summary["records"])
+    if is_tagged:
+        return misreadings.of_tags(labels)
+    return misreadings.of_texts(labels, counts_of(store, "totals"), len(counts_of(store, "texts")))
 
-    def warn(label: str, text: str) -> None:
-        logger.warning(f"{files[labels[label].file_index]}, line {labels[label].line}: {text}")
 
-    if are_measurements(labels):
-        return
-    alike = defaultdict(list)
-    for label in sorted(labels, key=lambda label: -labels[label].times):
+def _warn_of_equal_numbers(files: list[Path], labels: dict[str, Count]) -> None:
+    """007 and 7 may be two codes, or one that a spreadsheet has shortened."""
+    first: dict[float, str] = {}
+    for label in () if are_measurements(labels) else labels:
         number = as_number(label)
-        spelling = fold(unicodedata.normalize("NFKC", label)).rstrip(".")
-        alike[spelling if number is None else number].append(label)
-    for usual, rare, *_ in [group for group in alike.values() if group[1:]][:_FEW_RECORDS]:
-        warn(
-            rare, f"{excerpt(rare)} and {excerpt(usual)} are two labels. If not, spell them alike."
-        )
-    if _is_tagged(store):
-        if labels and None not in map(as_number, labels):
-            warn(
-                next(iter(labels)),
-                "the tags are numbers, so no spans are scored. Write them as names, such as B-PER.",
+        usual = label if number is None else first.setdefault(number, label)
+        if spelling_key(usual) != spelling_key(label):
+            logger.warning(
+                f"{summary.lines_of(labels[label], files)}: {excerpt(label)} and {excerpt(usual)} "
+                "are two labels. If not, spell them alike."
             )
-        return
-    for label in labels:
-        parts = [part.strip() for part in re.split(r"[|,;]", label)]
-        if parts[1:] and any(part in labels for part in parts):
-            advice = "If it lists several, set the reader's 'label_delimiter'."
-            warn(label, f"{excerpt(label)} is read as one label. {advice}")
             return
 
 
@@ -116,7 +96,7 @@ def report(data_path: DataPath, files: list[Path], store: TokenStore, max_length
     losses = summary.skipped_as_empty(files, store)
     if not len(store.ends):
         raise summary.nothing_to_learn(data_path, files, store, losses)
-    _refuse_misreadings(data_path, store)
+    _refuse_wrong_layout(data_path, store)
     unread = "".join(f"; {text}" for text in summary.unread_fields(store))
     logger.info(f"{data_path}: {describe(store, max_length)}{unread}.")
     labels = counts_of(store, "labels")
@@ -127,4 +107,4 @@ def report(data_path: DataPath, files: list[Path], store: TokenStore, max_length
     if store.summary["kept"] == 1 and len(store.ends) > _FEW_RECORDS:
         logger.warning(f"{data_path}: it is read as one sentence. Put a blank line after each.")
     summary.report_notes(data_path, files, store)
-    _warn_of_odd_labels(files, store)
+    _warn_of_equal_numbers(files, labels)

@@ -10,6 +10,10 @@ from allennlp_finetune.data.errors import RecordError, excerpt
 from allennlp_finetune.data.records import checked_text, is_blank, parse_json
 
 _ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+(?:\.\d*)?""")
+_NUMBER = r"(?:[01](?:\.\d*)?(?:e[-+]\d+)?|true|false)"
+_VECTOR = re.compile(
+    rf"(?i)(?:\w+\()?[\[({{]?\s*({_NUMBER}(?:[\s,;|]+{_NUMBER})+)[\s,]*[\])}}]?\)?"
+)
 
 
 def as_list(value: object, name: str) -> Optional[list[object]]:
@@ -58,6 +62,27 @@ def _parted(text: str, name: str, delimiter: Optional[str]) -> Optional[list[obj
     return None if delimiter is None else [one for one in text.split(delimiter) if one.strip()]
 
 
+def _flag_error(value: object, name: str) -> RecordError:
+    return RecordError(
+        f"'{name}' is {excerpt(value)}, a probability or a flag for each class. List the labels "
+        'that apply in its place, such as ["sports", "politics"].'
+    )
+
+
+def refuse_flags(value: object, name: str, delimiter: Optional[str]) -> None:
+    """However a list, a tuple or an array of them was printed."""
+    text = str(list(map(str, value))).replace("'", "") if isinstance(value, list) else str(value)
+    if (vector := _VECTOR.fullmatch(text.strip())) is None:
+        return
+    items = re.split(r"[\s,;|]+", vector[1])
+    is_listed = text.strip()[0] == "[" or (delimiter is not None and delimiter in text)
+    is_bare = vector[1] == text.strip()
+    # A list of 0 and 1 may name two classes, and 0,1 may be a decimal number.
+    may_be_labels = sorted(items) == ["0", "1"] and is_listed or (len(items) == 2 and is_bare)
+    if not may_be_labels and all(item.isalpha() or float(item) <= 1 for item in items):
+        raise _flag_error(value, name)
+
+
 def as_labels(value: object, name: str, delimiter: Optional[str]) -> Optional[list[str]]:
     """None where the label is missing. An empty list says that no label applies."""
     items = as_list(value, name)
@@ -70,8 +95,5 @@ def as_labels(value: object, name: str, delimiter: Optional[str]) -> Optional[li
     if "" in labels:
         raise RecordError(f"'{name}' is {excerpt(value)}, which has an empty label. Remove that.")
     if len(set(labels)) < len(labels) and set(labels) <= {*"0 1 0.0 1.0 true false".split()}:
-        raise RecordError(
-            f"'{name}' is {excerpt(value)}, a flag for each class. List the labels that apply in "
-            'its place, such as ["sports", "politics"].'
-        )
+        raise _flag_error(value, name)
     return list(dict.fromkeys(labels))

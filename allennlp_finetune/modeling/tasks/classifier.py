@@ -1,7 +1,8 @@
 """The `transformer_classifier` model."""
 
+import dataclasses
 import functools
-from typing import Any, Dict, Optional
+from typing import Any, ContextManager, Dict, Optional
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from allennlp_finetune.modeling.heads import CLASSIFIER
 from allennlp_finetune.modeling.probes import agree
-from allennlp_finetune.modeling.relabelling import PROBLEMS, Labels
+from allennlp_finetune.modeling.relabelling import PROBLEMS, Labels, output_layer
 from allennlp_finetune.modeling.speedups.first_token import (
     Projections,
     find_projections,
@@ -23,11 +24,11 @@ from allennlp_finetune.modeling.tasks import losses
 from allennlp_finetune.modeling.tasks.example import (
     MULTI_LABELS,
     Example,
-    are_measurements,
     as_number,
 )
-from allennlp_finetune.modeling.tasks.metrics import LabelMetrics, NumberMetrics
+from allennlp_finetune.modeling.tasks.metrics import LabelMetrics, NumberMetrics, TaskMetrics
 from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in, real_tokens
+from allennlp_finetune.modeling.tasks.units import Units
 from allennlp_finetune.pretrained import text_config
 from allennlp_finetune.registration import register, require_choice
 
@@ -45,27 +46,32 @@ class TransformerClassifier(TaskModel):
     ) -> None:
         if problem is not None:
             require_choice("problem", problem, PROBLEMS)
-        self._given_problem = problem
+        #: None where the labels are to show which problem it is.
+        self.given_problem = problem
         super().__init__(vocab, model_name, **kwargs)
+        self.units = Units(self.has_trained_head) if self.problem == "regression" else None
+
+    def new_metrics(self) -> TaskMetrics:
         if self.problem == "regression":
-            self._metrics = NumberMetrics()
-        else:
-            self._metrics = LabelMetrics(self.labels, self.problem == "multi_label")
+            return NumberMetrics()
+        return LabelMetrics(self.labels, self.problem == "multi_label")
 
     def _wanted_labels(self) -> Labels:
-        names, problem = labels_in(self.vocab), self._given_problem
-        if problem is None and are_measurements(names):
-            raise ConfigurationError(
-                f"The labels are {len(names):,} different numbers, such as {names[1]}. Set the "
-                'model\'s \'problem\' to "regression", or to "single_label" if each is a class.'
-            )
-        if problem == "regression":
-            return Labels(("score",), problem)
+        if self.given_problem == "regression":
+            return Labels(("score",), "regression")
+        names = labels_in(self.vocab)
         usual = "multi_label" if labels_in(self.vocab, MULTI_LABELS) else "single_label"
-        return Labels(names, problem or usual)
+        # Sorted, so that the head does not depend on the order of the data.
+        merged = tuple(sorted(set(map(self._speller(names), names))))
+        return Labels(merged, self.given_problem or usual, self._is_exact)
+
+    def labels_of(self, example: Example) -> list[str]:
+        if self.problem == "regression":
+            return list(example.labels or ())
+        return list(dict.fromkeys(super().labels_of(example)))
 
     def targets_of(self, example: Example) -> list[int]:
-        labels = example.labels or ()
+        labels = self.labels_of(example)
         if self.problem != "multi_label" and len(labels) != 1:
             raise ConfigurationError(
                 f"{example.place}: this record has {len(labels) or 'no'} labels, and the model's "
@@ -79,6 +85,16 @@ class TransformerClassifier(TaskModel):
                 "such as 3.5. Correct it, or remove the record."
             )
         return []
+
+    def standing_alone(self) -> ContextManager[None]:
+        if self.units is None:
+            return super().standing_alone()
+        return self.units.folded_into(output_layer(self.transformer)[1])
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
+        if self.units is not None:
+            self.units.expect(state, f"{prefix}units.")
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _find_prunable(self, inputs: dict[str, Tensor]) -> list[str]:
         ends = ([0], [inputs["input_ids"].size(1) - 1])
@@ -116,16 +132,17 @@ class TransformerClassifier(TaskModel):
         """`logits`. With labels also the mean `loss`, and its weight as `num_tokens`."""
         mask = real_tokens(input_ids, attention_mask)
         logits = self._logits(input_ids, mask, token_type_ids, self._ends(input_ids, mask))
+        outputs = {"logits": logits if self.units is None else self.units.of_data(logits)}
         if examples is None or not self._are_labelled(examples):
-            return {"logits": logits}
+            return outputs
         targets, keys = (
             list(map(self.targets_of, examples)),
             (self.label_smoothing, self._weights()),
         )
-        if self.problem == "regression":
+        if self.units is not None:
             values = [float(label) for example in examples for label in example.labels or ()]
-            loss = losses.numbers(logits, values)
-            for example, gold, found in zip(examples, values, logits[:, 0].tolist()):
+            loss = losses.numbers(logits, self.units.standardized(values))
+            for example, gold, found in zip(examples, values, outputs["logits"][:, 0].tolist()):
                 self._metrics(example, gold, found, not self.training)
         else:
             if self.problem == "multi_label":
@@ -135,8 +152,9 @@ class TransformerClassifier(TaskModel):
             probabilities = self._probabilities(logits)
             chosen = zip(self._chosen(probabilities), probabilities.amax(-1).tolist())
             for example, (found, confidence) in zip(examples, chosen):
-                self._metrics(example, found, confidence, not self.training)
-        return {"logits": logits.detach(), **self._mean(*loss)}
+                spelled = dataclasses.replace(example, labels=tuple(self.labels_of(example)))
+                self._metrics(spelled, found, confidence, not self.training)
+        return {"logits": outputs["logits"].detach(), **self._mean(*loss)}
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         logits = logits.detach().float().cpu()

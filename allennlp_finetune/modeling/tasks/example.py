@@ -2,16 +2,31 @@
 
 import math
 from dataclasses import dataclass
-from typing import Collection, Optional
+from typing import Collection, NamedTuple, Optional
 
 from allennlp.common.util import JsonDict
 from allennlp.data.fields import Field
 
+from allennlp_finetune.modeling.tasks.spelling import spelling_key
+
 #: Pads the positions of a row's words.
 NO_WORD = -1
-#: Namespaces of the vocabulary. The second has the labels that share a row with others.
-LABELS, MULTI_LABELS = "labels", "multi_labels"
+#: What a piece is: the start of the next word, more of that word, or a space before the next.
+STARTS, CONTINUES, BETWEEN = range(3)
+#: Namespaces of the vocabulary: all labels, those that share a row with others, and those that
+#: are to be taken as they are spelled.
+LABELS, MULTI_LABELS, EXACT_LABELS = "labels", "multi_labels", "exact_labels"
 _MOST_NUMBERED_CLASSES = 10
+
+
+class TaggedText(NamedTuple):
+    """What a tagger's sentences were like. Its config keeps this, for the predictor and card."""
+
+    #: The pipeline's setting under which it reads the tags that were trained.
+    aggregation_strategy: str
+    usual_characters: int
+    #: A longer text is tagged sentence by sentence.
+    most_characters: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,9 @@ class Example:
     may_have_unseen_labels: bool = False
     #: A raw text to tag, whose words the predictor finds.
     text: Optional[str] = None
+    #: None where each word is one piece.
+    pieces: Optional[tuple[int, ...]] = None
+    has_exact_labels: bool = False
 
     @property
     def place(self) -> str:
@@ -45,8 +63,12 @@ class ExampleField(Field):
         self.example = example
 
     def count_vocab_items(self, counter: dict[str, dict[str, int]]) -> None:
-        labels = self.example.labels or ()
-        for namespace in (LABELS, MULTI_LABELS)[: 1 + (len(labels) > 1)]:
+        labels, is_exact = (
+            list(filter(None, self.example.labels or ())),
+            self.example.has_exact_labels,
+        )
+        are_several = len(labels) > 1 and (is_exact or len(set(map(spelling_key, labels))) > 1)
+        for namespace in [LABELS] + [MULTI_LABELS] * are_several + [EXACT_LABELS] * is_exact:
             for label in labels:
                 counter[namespace][label] += 1
 
@@ -81,7 +103,12 @@ def as_number(label: str) -> Optional[float]:
 
 
 def are_measurements(labels: Collection[str]) -> bool:
-    """Many numbers, not all of them whole, are hardly the names of classes."""
-    numbers = list(map(as_number, labels))
-    are_many = len(labels) > _MOST_NUMBERED_CLASSES and None not in numbers
-    return are_many and any(number % 1 for number in numbers if number)
+    """Many numbers are hardly the names of classes, unless they count those from about 0."""
+    numbers = sorted({number for number in map(as_number, labels) if number is not None})
+    if len(numbers) <= _MOST_NUMBERED_CLASSES or None in map(as_number, labels):
+        return False
+    if any(number % 1 for number in numbers):
+        return True
+    are_codes = any(label[0] == "0" and label[1:2].isdigit() for label in labels)
+    are_ids = -1 <= numbers[0] <= 1 + len(numbers) / 10 and numbers[-1] <= 3 * len(numbers)
+    return not (are_codes or are_ids)

@@ -10,32 +10,49 @@ from allennlp_finetune.modeling.objectives import NO_TARGET
 
 
 def one_label(
-    logits: Tensor, targets: list[int], smoothing: float, weights: Optional[Tensor]
+    logits: Tensor,
+    targets: list[int],
+    smoothing: float,
+    weights: Optional[Tensor],
+    shares: Optional[list[float]] = None,
 ) -> tuple[Tensor, float]:
-    """The target gets 1 - `smoothing`, and the other classes share the rest."""
+    """The target gets 1 - `smoothing`, and the other classes share the rest.
+
+    A row counts for its share, times the weight of its own class. torch's `weight` would also
+    multiply a rare class's part of every other row's smoothing, until that class always wins.
+    """
     ids, classes = torch.tensor(targets, dtype=torch.long, device=logits.device), logits.size(-1)
+    is_plain = weights is None and shares is None
     loss = functional.cross_entropy(
         logits.float(),
         ids,
-        weights,
         ignore_index=NO_TARGET,
-        reduction="sum",
+        reduction="sum" if is_plain else "none",
         label_smoothing=smoothing * classes / (classes - 1),  # torch's share goes to all classes
     )
-    if weights is None:
+    if is_plain:
         return loss, len(targets) - targets.count(NO_TARGET)
-    return loss, float(weights[ids[ids != NO_TARGET]].sum())
+    of_class = [1.0] * classes if weights is None else weights.tolist()
+    own = [
+        0.0 if target == NO_TARGET else of_class[target] * share
+        for target, share in zip(targets, shares or [1.0] * len(targets))
+    ]
+    return (loss * torch.tensor(own, device=logits.device)).sum(), sum(own)
 
 
 def several_labels(
     logits: Tensor, targets: list[list[int]], smoothing: float, weights: Optional[Tensor]
 ) -> tuple[Tensor, float]:
-    """Each label is a choice of two classes, and its weight is that of "yes"."""
-    wanted = torch.full(logits.shape, float(smoothing))
+    """Each label is a choice of two classes, and its weight is that of the rows that have it."""
+    applies = torch.zeros(logits.shape, dtype=torch.bool)
     for row, ids in enumerate(targets):
-        wanted[row, [one for one in ids if one != NO_TARGET]] = 1 - smoothing
+        applies[row, [one for one in ids if one != NO_TARGET]] = True
+    applies = applies.to(logits.device)
     loss = functional.binary_cross_entropy_with_logits(
-        logits.float(), wanted.to(logits.device), pos_weight=weights, reduction="sum"
+        logits.float(),
+        smoothing + applies.float() * (1 - 2 * smoothing),
+        None if weights is None else torch.where(applies, weights, torch.ones_like(weights)),
+        reduction="sum",
     )
     return loss / logits.size(-1), len(targets)
 

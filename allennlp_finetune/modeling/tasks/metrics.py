@@ -7,7 +7,7 @@ windows apart.
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Collection, Iterable, Mapping, Optional, Sequence
 
 import torch
 from allennlp.common.util import JsonDict, is_distributed
@@ -22,8 +22,10 @@ _TEXT_KEPT = 400
 
 #: How bad it is (negated), the place, the text, the labels and the prediction.
 Mistake = tuple[float, str, str, str, str]
-#: The words, their tags and the predicted ones, by file, record, window and count of windows.
-Windows = dict[tuple[str, int, int, int], tuple[str, list[str], list[str], list[str]]]
+#: The place and, for each piece, the word that it starts, its tag and the predicted one.
+Window = tuple[str, list[Optional[str]], list[str], list[str]]
+#: By file, record, window and count of windows.
+Windows = dict[tuple[str, int, int, int], Window]
 
 
 @dataclass(frozen=True)
@@ -202,9 +204,12 @@ class TagMetrics(TaskMetrics):
         self.signs = dict.fromkeys([*of_spans, "accuracy"], 1)
         self.default = next(iter(self.signs))
 
-    def __call__(self, example: Example, found: Sequence[str]) -> None:
+    def __call__(
+        self, example: Example, words: list[Optional[str]], gold: list[str], found: list[str]
+    ) -> None:
+        """Spans are compared piece by piece, so one that ends inside a word is wrong."""
         tally, sentence = self._tally, (example.file, example.record)
-        window = example.place, list(example.inputs), list(example.labels or ()), list(found)
+        window = example.place, words, gold, found
         tally.windows[(*sentence, example.window, example.windows)] = window
         keys = ((*sentence, number, example.windows) for number in range(example.windows)[::-1])
         if all(key in tally.windows for key in keys):
@@ -222,13 +227,18 @@ class TagMetrics(TaskMetrics):
 
     def _score(self, tally: Tally, keys: list[tuple[str, int, int, int]]) -> None:
         windows = [tally.windows.pop(key) for key in keys]
-        words, gold, found = ([item for one in windows for item in one[i]] for i in (1, 2, 3))
-        wrong = [index for index in range(len(gold)) if gold[index] != found[index]]
-        tally.counts.update({("words",): len(gold), ("words_right",): len(gold) - len(wrong)})
+        starts = [word for one in windows for word in one[1]]
+        gold, found = [t for one in windows for t in one[2]], [t for one in windows for t in one[3]]
+        found = [tag if own else "" for own, tag in zip(gold, found)]  # no tag, so no score
         if self._scheme.marks_spans:
             spans = set(self._scheme.spans(gold)), set(self._scheme.spans(found))
             tally.compare(*([span.type for span in one] for one in (*spans, spans[0] & spans[1])))
-        else:
+        scored = [index for index, word in enumerate(starts) if word is not None and gold[index]]
+        words = [str(starts[index]) for index in scored]
+        gold, found = ([tags[index] for index in scored] for tags in (gold, found))
+        wrong = [index for index in range(len(gold)) if gold[index] != found[index]]
+        tally.counts.update({("words",): len(gold), ("words_right",): len(gold) - len(wrong)})
+        if not self._scheme.marks_spans:
             tally.compare(gold, found, (one for one, other in zip(gold, found) if one == other))
         if wrong:
             tally.counts.update(("confused", gold[index], found[index]) for index in wrong)

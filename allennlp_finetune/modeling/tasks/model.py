@@ -2,8 +2,7 @@
 
 import inspect
 import logging
-from collections import Counter
-from typing import Any, Dict, Iterable, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Sequence
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -23,8 +22,9 @@ from allennlp_finetune.modeling.relabelling import Labels
 from allennlp_finetune.modeling.speedups.first_token import Projections, from_first_token
 from allennlp_finetune.modeling.speedups.linear import onednn_products
 from allennlp_finetune.modeling.speedups.pruning import only_at, widest
-from allennlp_finetune.modeling.tasks.example import LABELS, Example
+from allennlp_finetune.modeling.tasks.example import EXACT_LABELS, LABELS, Example
 from allennlp_finetune.modeling.tasks.metrics import TaskMetrics
+from allennlp_finetune.modeling.tasks.spelling import Spellings
 from allennlp_finetune.pretrained import TokenizerSource, text_config
 from allennlp_finetune.registration import require, require_choice, suggestion
 
@@ -35,9 +35,10 @@ _PADDING_PROBED = 5
 
 
 def labels_in(vocab: Vocabulary, namespace: str = LABELS) -> tuple[str, ...]:
-    """Sorted, so that the head does not depend on the order of the data."""
+    """AllenNLP numbers the commonest first."""
     is_there = namespace in vocab.get_namespaces()
-    return tuple(sorted(vocab.get_token_to_index_vocabulary(namespace))) if is_there else ()
+    numbered = vocab.get_index_to_token_vocabulary(namespace) if is_there else {}
+    return tuple(numbered[index] for index in sorted(numbered))
 
 
 def real_tokens(ids: Tensor, attention_mask: Optional[Tensor]) -> Tensor:
@@ -48,7 +49,7 @@ class TaskModel(TransformerModel):
     head: Head
     _metrics: TaskMetrics
     # What the probes find.
-    _ignores_padding = True
+    ignores_padding = True
     #: Layers that are needed only where the head reads.
     _prunable: Sequence[str] = ()
     #: Those of them whose output can stay without the other positions.
@@ -80,6 +81,7 @@ class TaskModel(TransformerModel):
         check_smoothing(label_smoothing)
         require_choice("dtype", dtype, loading.DTYPES)
         self.label_smoothing, self.speedups = label_smoothing, speedups
+        self._is_exact = bool(labels_in(vocab, EXACT_LABELS)) or not self.defaults.merges_labels
         hub = HubOptions(revision, trust_remote_code)
         source = TokenizerSource.from_keys(model_name, tokenizer_name, added_tokens, hub)
         keys = config_overrides, from_scratch, loading.DTYPES[dtype], self._wanted_labels()
@@ -90,7 +92,11 @@ class TaskModel(TransformerModel):
         #: In the order of the logits.
         self.labels, self.problem = labels.names, labels.problem
         self._ids = {label: index for index, label in enumerate(self.labels)}
+        self._usual = self._speller(self.labels)
         self._unseen: set[str] = set()
+        self._set_up_labels()
+        if not self._awaits_stored_weights:
+            self._say_what_is_merged()
         self._check_loss_keys(class_weights)
         #: Whether the class weights follow the training data's counts.
         self.is_balanced = class_weights == "balanced"
@@ -102,11 +108,39 @@ class TaskModel(TransformerModel):
         self.__dict__.update(self._probed(self._probe, dict))
         if gradient_checkpointing:
             loading.enable_gradient_checkpointing(self.transformer)
+        self._metrics = self.new_metrics()
         self.train()  # from_pretrained leaves its part in evaluation mode
 
     def _wanted_labels(self) -> Labels:
         """Those of the data. With none, the checkpoint's own head is used."""
         raise NotImplementedError
+
+    def _set_up_labels(self) -> None:
+        """Once the head has its labels."""
+
+    def _speller(self, labels: Iterable[str]) -> Callable[[str], str]:
+        """From any spelling to the first one among `labels`."""
+        return str if self._is_exact else Spellings(labels).usual
+
+    def label_for(self, label: str, is_exact: bool = False) -> str:
+        """The head's label for one of the data. One that it lacks stays as it is."""
+        return label if is_exact or label in self._ids else self._usual(label)
+
+    def _say_what_is_merged(self) -> None:
+        usual: dict[str, str] = {}
+        pairs = (
+            (one, usual.setdefault(self._merged_as(one), one)) for one in labels_in(self.vocab)
+        )
+        merged = [f"{one!r} as {first!r}" for one, first in pairs if one != first]
+        if merged:
+            rest = f", and {len(merged) - 10:,} more" * (len(merged) > 10)
+            logger.info(
+                f"Labels that differ only in spelling are one: reading {', '.join(merged[:10])}"
+                f"{rest}. To keep them apart, set the reader's 'exact_labels' to true."
+            )
+
+    def _merged_as(self, label: str) -> str:
+        return label if self.problem == "regression" else self.label_for(label)
 
     def _check_loss_keys(self, class_weights: object) -> None:
         smoothing = self.label_smoothing
@@ -125,7 +159,7 @@ class TaskModel(TransformerModel):
             return None if given is None else torch.zeros(len(self.labels))
         example = '"balanced", or weights by label, such as { spam: 3 }'
         require(isinstance(given, Mapping), "class_weights", given, example)
-        weights = dict(given)  # type: ignore[call-overload]
+        weights = {self.label_for(str(k)): v for k, v in given.items()}  # type: ignore[attr-defined]
         for label, weight in weights.items():
             if label not in self._ids:
                 raise ConfigurationError(
@@ -138,11 +172,11 @@ class TaskModel(TransformerModel):
         require(bool(values.any()), "class_weights", weights, "above 0 for some label")
         return values
 
-    def balance(self, counts: Counter[str], rows: int) -> None:
-        """Set the weights from the training data, as scikit-learn does. An absent label gets 1."""
-        seen = torch.tensor([float(counts[label]) for label in self.labels])
+    def balance(self, counts: Mapping[str, float], rows: int) -> None:
+        """From the training data, as in scikit-learn. A label of no row, or of all, gets 1."""
+        seen = torch.tensor([float(counts.get(label, 0)) for label in self.labels])
         if self.problem == "multi_label":
-            weights = (rows - seen).clamp(min=1) / seen
+            weights = ((rows - seen) / seen).masked_fill(seen == rows, 1)
         else:
             weights = seen.sum() / (seen.count_nonzero() * seen)
         self.class_weights.copy_(weights.masked_fill(seen == 0, 1))
@@ -163,8 +197,8 @@ class TaskModel(TransformerModel):
     def _probe(self) -> JsonDict:
         """The attributes that the probes set."""
         before = set(vars(self))
-        self._ignores_padding = self._probe_padding()
-        self._prunable = self._probe_pruning() if self._ignores_padding and self.speedups else []
+        self.ignores_padding = self._probe_padding()
+        self._prunable = self._probe_pruning() if self.ignores_padding and self.speedups else []
         self._inner = self._probe_inner(widest(self.transformer, self._prunable))
         self._last_attention = self._probe_last_attention()
         return {name: value for name, value in vars(self).items() if name not in before}
@@ -223,7 +257,7 @@ class TaskModel(TransformerModel):
         """`is_read` marks the positions that the head may read."""
         self._speed_up()
         self.check_length(ids.size(1))
-        if not self._ignores_padding:
+        if not self.ignores_padding:
             return self._run_by_length(ids, mask, types)
         # A block that is recomputed during the backward pass would miss the speed-ups.
         if not self.speedups or (self.training and loading.is_checkpointing(self.transformer)):
@@ -250,6 +284,8 @@ class TaskModel(TransformerModel):
     def _id_of(self, label: str, example: Example) -> int:
         if label in self._ids:
             return self._ids[label]
+        if not label:
+            return NO_TARGET
         problem = f"{example.place}: the model has no label {label!r}."
         if not (example.may_have_unseen_labels or self.is_expected(label, self.labels)):
             raise ConfigurationError(
@@ -261,9 +297,17 @@ class TaskModel(TransformerModel):
             logger.warning(f"{problem} It counts as wrong, and adds nothing to the loss.")
         return NO_TARGET
 
+    def labels_of(self, example: Example) -> list[str]:
+        """Its labels, under the head's names."""
+        return [self.label_for(one, example.has_exact_labels) for one in example.labels or ()]
+
+    def trained_labels(self, example: Example) -> Iterable[tuple[str, float]]:
+        """The labels that its loss has, each with its share."""
+        return ((label, 1.0) for label in self.labels_of(example))
+
     def targets_of(self, example: Example) -> list[int]:
         """Refuses labels that the model cannot take, with their file and line."""
-        return [self._id_of(label, example) for label in example.labels or ()]
+        return [self._id_of(label, example) for label in self.labels_of(example)]
 
     @staticmethod
     def _are_labelled(examples: Optional[list[Example]]) -> bool:
@@ -281,6 +325,9 @@ class TaskModel(TransformerModel):
     def default_validation_metric(self) -> str:  # type: ignore[override]
         name = self._metrics.default
         return f"{'+' if self.metric_signs[name] > 0 else '-'}{name}"
+
+    def new_metrics(self) -> TaskMetrics:
+        raise NotImplementedError
 
     def get_metrics(self, reset: bool = False) -> Dict[str, float]:
         return self._metrics.get_metric(reset)

@@ -24,6 +24,7 @@ from allennlp_finetune.shards import is_sharded
 from allennlp_finetune.training.freezing.bottom import Bottom, EnoughComputed
 from allennlp_finetune.training.freezing.rows import Call, Row, call_of, in_order, rows_of
 from allennlp_finetune.training.length import RunLength, counted_run_length
+from allennlp_finetune.training.loaders import has_random_length
 from allennlp_finetune.training.loop.metric_state import metrics_kept
 from allennlp_finetune.training.loop.seeding import preserved_random_state, seed_everything
 from allennlp_finetune.training.parallel import workers
@@ -75,7 +76,7 @@ def _steps_per_pass(trainer: GradientDescentTrainer, length: RunLength) -> int:
     sampler = getattr(loader, "batch_sampler", None)
     size = getattr(loader, "batch_size", None) or (sampler and sampler.get_batch_size())
     with preserved_random_state():
-        if size:
+        if size and not has_random_length(loader):
             batches = math.ceil(sum(1 for _ in loader.iter_instances()) / size)
         elif sampler is not None:
             batches = sampler.get_num_batches(list(loader.iter_instances()))

@@ -14,7 +14,9 @@ from allennlp.training.metric_tracker import MetricTracker
 from allennlp.training.util import get_train_and_validation_metrics
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from allennlp_finetune.training.length import RunLength
+from allennlp_finetune.defaults import Defaults
+from allennlp_finetune.training.length import RunLength, count_steps
+from allennlp_finetune.training.loaders import has_random_length
 from allennlp_finetune.training.parallel import workers
 
 if TYPE_CHECKING:
@@ -61,6 +63,35 @@ def fit_to_max_steps(
     if isinstance(scheduler, SlantedTriangular):
         per_epoch = per_epoch or scheduler.num_steps_per_epoch or 1
         scheduler.num_epochs = length.steps / int(per_epoch)
+
+
+def follow_longer_epochs(trainer: "FinetuneTrainer") -> None:
+    """Before an epoch. A callback may have made its batches smaller, and so its steps more."""
+    length, loader = trainer._run_length, trainer.data_loader
+    if length.num_epochs is None or length.steps is None or has_random_length(loader):
+        return
+    if not Defaults.of(trainer._serialization_dir).stretches_schedules:
+        return
+    steps = count_steps(loader, trainer._num_gradient_accumulation_steps, max) or 0
+    rest = (length.num_epochs - trainer._epochs_completed) * length.passes * steps
+    total = min(trainer._total_batches_completed + rest, length.max_steps or float("inf"))
+    scheduler = trainer._learning_rate_scheduler
+    for name in ("t_max", "total_steps"):
+        spans_the_run = getattr(scheduler, "_spans_the_run", True)
+        if spans_the_run and length.steps <= (getattr(scheduler, name, None) or 0) < total:
+            setattr(scheduler, name, total)
+
+
+def have_plateau_follow_score(scheduler: Optional[LearningRateScheduler]) -> None:
+    """The stock trainer gives it a score that is higher when better, whatever the metric."""
+    plateau = plateau_in(scheduler)
+    if plateau is not None and plateau.mode == "min":
+        plateau.mode, plateau.best, plateau.mode_worse = "max", -plateau.best, -plateau.best
+    if isinstance(scheduler, CombinedLearningRateScheduler):
+        for _, later in scheduler.schedulers:
+            keys = getattr(later._params, "params", {})
+            if keys.get("type") == "reduce_on_plateau":
+                keys["mode"] = "max"
 
 
 def restore_scheduler(scheduler: LearningRateScheduler, state: JsonDict, is_resized: bool) -> None:

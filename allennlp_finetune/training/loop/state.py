@@ -16,6 +16,7 @@ from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_finetune.modeling.base import TransformerModel
 from allennlp_finetune.training.length import RunLength
+from allennlp_finetune.training.loaders import has_random_length
 from allennlp_finetune.training.loop import migration, schedules, stock_callbacks
 from allennlp_finetune.training.loop.data_identity import DataIdentity
 from allennlp_finetune.training.loop.metric_state import restore_metrics, save_metrics
@@ -207,10 +208,8 @@ class TrainingState:
         }
         if not state["metric_tracker"]["epoch_number"]:
             changed.discard("validation")  # nothing rests on it yet, and it may have been mended
-        sampler = getattr(self._trainer.data_loader, "batch_sampler", None)
-        is_count_random = sampler is not None and sampler.get_batch_size() is None
         counts = {length.steps_per_epoch, self._trainer._run_length.steps_per_epoch} - {None}
-        if len(counts) > 1 and not is_count_random:
+        if len(counts) > 1 and not has_random_length(self._trainer.data_loader):
             changed.add("training")
         changed = set.union(*workers.gather(changed))
         if changed:

@@ -1,0 +1,181 @@
+"""Runs a trial on a sample of the validation data, and says what it finds."""
+
+import itertools
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Iterator, Optional, Protocol
+
+import torch
+from allennlp.common.util import JsonDict
+from allennlp.models import Archive
+
+from allennlp_finetune.atomic import atomically
+from allennlp_finetune.checking import trials
+from allennlp_finetune.console import LOG_ONLY
+from allennlp_finetune.console.text import number
+from allennlp_finetune.data.cached_reader import CachedReader
+from allennlp_finetune.data.errors import excerpt
+from allennlp_finetune.data.files import find_files
+from allennlp_finetune.data.splitting import parse_split, spread_places
+from allennlp_finetune.exporting import usage
+from allennlp_finetune.exporting.companions import Training
+from allennlp_finetune.exporting.exportable import find_exportable
+from allennlp_finetune.exporting.verifying import opening
+from allennlp_finetune.modeling.base import TransformerModel
+from allennlp_finetune.modeling.tasks.classifier import TransformerClassifier
+from allennlp_finetune.modeling.tasks.tagger import TransformerTagger
+
+logger = logging.getLogger(__name__)
+
+#: No further record is tried after this time.
+SECONDS = 3.0
+# Past these, loading or reading alone would take longer than the check may.
+_MOST_WEIGHTS, _MOST_BYTES_TO_SPLIT, _MOST_RECORDS_READ = 2e9, 1e8, 100_000
+# A model must close this share of the gap between a constant guess and a perfect score.
+_LEAST_GAIN = 0.05
+_ROUTES = {"validation": "as validated", "predictor": "by the predictor", "export": "by the export"}
+
+
+class Export(Protocol):
+    directory: Path
+    adapter_only: bool
+
+
+def _card(archive: Archive, export: Export, is_chat: bool) -> JsonDict:
+    """Runs the example on the model card, and gives what it defines."""
+    exportable = find_exportable(archive.model, None, export.adapter_only)
+    inputs = Training.of(archive.dataset_reader, {}, is_chat).inputs
+    example = usage.example(exportable, inputs, export.adapter_only, str(export.directory))
+    exec(example.definitions, names := {})  # type: ignore[var-annotated]
+    return names
+
+
+def _kind_of_trial(model: TransformerModel, fields: JsonDict) -> type[trials.Trial]:
+    if isinstance(model, TransformerClassifier):
+        return trials.ClassifierTrial
+    if isinstance(model, TransformerTagger):
+        return trials.TaggerTrial
+    if "text" not in fields:
+        return trials.AnswerTrial
+    return trials.TextTrial if model.training_objective.is_autoregressive else trials.MaskTrial
+
+
+def _spread(records: list[JsonDict], count: int) -> list[JsonDict]:
+    """In an order of which any start is spread over the data too, since time may run out."""
+    places = spread_places(len(records), count)
+    order = sorted(range(len(places)), key=lambda index: f"{index:016b}"[::-1])
+    return [records[places[index]] for index in order]
+
+
+def _scores(trial: trials.Trial, sample: list[JsonDict]) -> JsonDict:
+    ends_at, predicted, exported = time.monotonic() + SECONDS, [], []
+    for index, fields in enumerate(sample[: trial.most_records]):
+        trial.validate(fields, index)
+        predicted.append(trial.by_predictor(fields))
+        if trial.card is not None:
+            exported.append(trial.by_export(fields, trial.card["predict"]))
+        if time.monotonic() > ends_at:
+            break
+    scores = {"validation": trial.validated(), "predictor": trials.score_of(predicted)}
+    scores["export"] = trials.score_of(exported) if exported else None
+    own = {route: score for route, score in scores.items() if score is not None}
+    return {"metric": trial.metric, "records": len(predicted), **own}
+
+
+def _differences(trial: trials.Trial, check: JsonDict, is_whole: bool) -> Iterator[str]:
+    name, scores = check["metric"], {route: check[route] for route in _ROUTES if route in check}
+    expected = (
+        check["reported"] if is_whole and "reported" in check else next(iter(scores.values()))
+    )
+    scale = max(expected, 0.01 * check["constant_guess"]) if name == "mse" else 1
+    for route, score in scores.items():
+        if not abs(score - expected) <= trial.tolerance * scale:
+            yield (
+                f"You will not get the score that was reported: {name} is {number(score)} "
+                f"{_ROUTES[route]}, where it should be {number(expected)}."
+            )
+    agreements = getattr(trial, "agreements", [])
+    if 2 * sum(agreements) < len(agreements):
+        yield (
+            f"The export writes something else than the predictor for "
+            f"{agreements.count(False)} of {len(agreements)} prompts."
+        )
+
+
+def _is_no_better(check: JsonDict) -> bool:
+    constant, perfect = check["constant_guess"], float(check["metric"] != "mse")
+    return not abs(perfect - check["reported"]) < (1 - _LEAST_GAIN) * abs(perfect - constant)
+
+
+def _try(archive: Archive, metrics: JsonDict, export: Optional[Export]) -> JsonDict:
+    model, path = archive.model, archive.config["validation_data_path"]
+    reader = archive.validation_dataset_reader or archive.dataset_reader
+    name, split = parse_split(path)
+    if sum(weight.numel() for weight in model.parameters()) > _MOST_WEIGHTS:
+        return {"skipped": "the model is too large to try on the processor"}
+    if split and sum(file.stat().st_size for file in find_files(name)) > _MOST_BYTES_TO_SPLIT:
+        return {"skipped": "the data is too large to read again"}
+    records = [one.fields for one in itertools.islice(reader.records(path), _MOST_RECORDS_READ)]
+    records = [fields for fields in records if ("messages" in fields) == ("messages" in records[0])]
+    card = export and _card(archive, export, "messages" in records[0])
+    trial = _kind_of_trial(model, records[0])(archive, card)
+    if not (sample := trial.sample(_spread(records, 2 * trial.most_records))):
+        return {"skipped": "no record of the sample can be put to the predictor as it is"}
+    check = _scores(trial, sample)
+    reported = metrics.get(f"best_validation_{trial.metric}")
+    if reported is not None and (constant := trial.constant_guess(records)):
+        check.update(reported=reported, constant_answer=constant[0], constant_guess=constant[1])
+    findings = list(_differences(trial, check, is_whole=check["records"] == len(records)))
+    if "constant_guess" in check and _is_no_better(check):
+        findings.append(f"By {trial.metric}, the model is no better than a constant guess.")
+    return {**check, "findings": findings}
+
+
+def _say(check: JsonDict) -> None:
+    if "skipped" in check:
+        logger.info(f"The result was not tried on raw text: {check['skipped']}.")
+        return
+    scores = ", ".join(
+        f"{number(check[route])} {how}" for route, how in _ROUTES.items() if route in check
+    )
+    count = f"{check['records']:,} validation record{'s' * (check['records'] != 1)}"
+    logger.info(f"Tried on the raw text of {count}, {check['metric']} is {scores}.")
+    if "constant_guess" in check:
+        answer = check["constant_answer"]
+        logger.info(
+            f"On all the validation data, {check['metric']} is {number(check['reported'])}. Always "
+            f"answering {number(answer) if isinstance(answer, float) else excerpt(answer)} gets "
+            f"{number(check['constant_guess'])}."
+        )
+    for finding in check["findings"]:
+        logger.warning(finding)
+
+
+def check_result(archive: Archive, folder: Path, export: Optional[Export]) -> None:
+    """Once the archive is in place, so that nothing here can cost the user the model."""
+    reader = archive.validation_dataset_reader or archive.dataset_reader
+    is_ours = isinstance(archive.model, TransformerModel) and isinstance(reader, CachedReader)
+    file = folder / "metrics.json"
+    if not (is_ours and archive.config.params.get("validation_data_path") and file.is_file()):
+        return
+    metrics = json.loads(file.read_bytes())
+    try:
+        with opening(), torch.no_grad():
+            check = _try(archive, metrics, export)
+    except Exception as error:  # a model or a library may raise anything
+        logger.info("The check of the result has failed.", exc_info=True, extra=LOG_ONLY)
+        cause = error.__cause__ or error
+        finding = (
+            f"Using the model on raw text failed ({type(cause).__name__}: {cause}). It is saved."
+        )
+        logger.warning(finding)
+        check = {"findings": [finding]}
+    else:
+        _say(check)
+    try:
+        with atomically(file) as partial:
+            partial.write_text(json.dumps({**metrics, "check": check}, indent=2))
+    except OSError as error:
+        logger.warning(f"The check is not in {file}: {error}")
