@@ -119,7 +119,11 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         model.generate_with({**options.for_transformers(), "max_new_tokens": most})
 
     def read(
-        self, model: TransformerLanguageModel, loader: DataLoader, most: Optional[int] = None
+        self,
+        model: TransformerLanguageModel,
+        loader: DataLoader,
+        most: Optional[int] = None,
+        may_be_empty: bool = False,
     ) -> list[Question]:
         """The prompts of the loader's data, whatever its worker. With no `most`, all of them."""
         reader = getattr(loader, "reader", None)
@@ -134,7 +138,7 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
         if not found:
             problem = "'generation_metrics' needs prompts with completions, or chats that end in a "
             problem += "reply, and this has none"
-            if most is not None:
+            if not may_be_empty:
                 raise data_error(path, None, f"{problem}. Remove the callback.")
             logger.warning(f"{path}: {problem}, so it gives no scores.")
             return found
@@ -185,7 +189,7 @@ class GenerationMetrics(CheckedKeys, AttachedCallback):
     def evaluate(self, model: Model, loader: DataLoader) -> None:
         """Before a test, whose metrics then have the scores of this loader's data."""
         model = _language_model(model).eval()
-        if questions := self.read(model, loader):
+        if questions := self.read(model, loader, may_be_empty=True):
             self._score(model, questions)
 
     def on_batch(

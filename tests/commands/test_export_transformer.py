@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from allennlp.common.checks import ConfigurationError
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.export_transformer import _run

@@ -280,7 +280,8 @@ def test_checkpoints_leave_out_frozen_weights_and_recovery_checks_them():
     unbroken = runs.train(runs.lm_config(changes), "unbroken")
     runs.train(runs.lm_config({**changes, "trainer.num_epochs": 1}))
     state = runs.last_weights("run")
-    assert all(name == "omitted" or "lora_" in name or "trainable_tokens" in name for name in state)
+    trained = ("omitted", "lora_", "trainable_tokens", "#new_rows")
+    assert all(any(part in name for part in trained) for name in state)
     assert runs.weights("run").keys() == unbroken.state_dict().keys()
     checkpoint = "run/model_state_e1_b0.th"
     archived = load_archive("run/model.tar.gz").model

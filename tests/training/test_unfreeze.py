@@ -150,7 +150,7 @@ def test_the_log_gives_only_the_rates_of_parts_that_train(caplog):
     [
         {"type": "linear_with_warmup", "warmup_steps": 2},
         {"type": "slanted_triangular", "cut_frac": 0.3},
-        {"type": "reduce_on_plateau", "mode": "max", "patience": 0, "factor": 0.5, "threshold": 9},
+        {"type": "reduce_on_plateau", "mode": "max", "patience": 0, "threshold": 9000},
     ],
     ids=lambda scheduler: scheduler["type"],
 )
