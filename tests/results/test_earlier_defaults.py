@@ -18,7 +18,7 @@ FIXTURES = runs.ROOT / "tests/fixtures"
 
 
 @pytest.mark.parametrize("kind", stored_runs.REQUESTS)
-@pytest.mark.parametrize("fixture", ["defaults_0"])
+@pytest.mark.parametrize("fixture", ["defaults_0", "defaults_1"])
 def test_its_archive_predicts_what_it_did_and_its_checkpoint_resumes(fixture, kind, steps_run):
     shutil.copytree(FIXTURES / fixture, ".", dirs_exist_ok=True)
     expected, found = (

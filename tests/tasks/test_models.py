@@ -12,6 +12,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
 from allennlp_finetune import TransformerClassifier
+from allennlp_finetune.modeling.tasks.tagger import LATER_PIECES
 from tests import runs, tiny
 from tests.tasks import labelled
 
@@ -56,10 +57,28 @@ def assert_same(model, batch, loss_of, plain=None):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+def later_pieces(inputs, labels):
+    """The label of its word, for each token that does not start one."""
+    return {
+        (row, place): labels[row, inputs.word_to_tokens(row, word).start].item()
+        for row in range(len(labels))
+        for place, word in enumerate(inputs.word_ids(row))
+        if word is not None and labels[row, place] == -100
+    }
+
+
 def own_loss(plain, inputs, labels):
     if plain.config.model_type == "distilbert":
         inputs.pop("token_type_ids", None)  # the tiny tokenizer is BERT's
-    return plain(**inputs, labels=labels).loss
+    loss = plain(**inputs, labels=labels).loss
+    if labels.shape != inputs["input_ids"].shape or not (later := later_pieces(inputs, labels)):
+        return loss
+    # Where a pipeline reads every token, the later ones of a word continue its tag.
+    continued, config = torch.full_like(labels, -100), plain.config
+    for place, first in later.items():
+        continued[place] = config.label2id[config.id2label[first].replace("B-", "I-")]
+    weights = (labels != -100).sum(), LATER_PIECES * len(later)
+    return (weights[0] * loss + weights[1] * plain(**inputs, labels=continued).loss) / sum(weights)
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "gpt2"])

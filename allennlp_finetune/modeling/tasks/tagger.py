@@ -1,6 +1,5 @@
 """The `transformer_tagger` model."""
 
-import os
 from typing import Any, Dict, Iterable, Optional, Sequence
 
 import torch
@@ -27,7 +26,9 @@ from allennlp_finetune.modeling.tasks.model import TaskModel, labels_in, real_to
 from allennlp_finetune.modeling.tasks.spans import OUTSIDE, AsBio, Scheme
 from allennlp_finetune.registration import register
 
-_LATER_PIECES = float(os.environ.get("LATER", 0.3))
+#: A later piece's share of the loss. Left untrained, the pieces of a link or a handle become
+#: entities. At a full share, one link would outweigh the rest of its sentence.
+LATER_PIECES = 0.3
 
 
 def tagged_text_of(config: PretrainedConfig) -> Optional[TaggedText]:
@@ -121,7 +122,7 @@ class TransformerTagger(TaskModel):
 
     def trained_labels(self, example: Example) -> Iterable[tuple[str, float]]:
         pieces = self._pieces(example)
-        return ((label, _LATER_PIECES if word is None else 1.0) for word, label in pieces)
+        return ((label, LATER_PIECES if word is None else 1.0) for word, label in pieces)
 
     def is_expected(self, label: str, known: Iterable[str]) -> bool:
         """A rare type may have no span of several words in the training data."""
