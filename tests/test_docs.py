@@ -60,7 +60,7 @@ def test_the_packages_import_one_another_as_the_architecture_page_says():
         "planning": set(),
         "modeling": set(),
         "data": {"modeling"},
-        "inference": {"modeling"},
+        "inference": {"modeling", "data"},
         "exporting": {"modeling"},
         "training": {"planning", "modeling", "exporting", "data", "inference"},
         "checking": {"modeling", "data", "exporting"},

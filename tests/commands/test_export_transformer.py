@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from allennlp.common.checks import ConfigurationError
 from allennlp.models import load_archive
 
 from allennlp_finetune.commands.export_transformer import _run
@@ -44,7 +43,7 @@ def test_our_archive_through_the_real_command():
 def test_an_adapter_replaces_an_earlier_export_when_forced():
     runs.train(runs.lm_config({"model.lora": {"r": 2}}))
     export("run/model.tar.gz")
-    with pytest.raises(ConfigurationError, match="--force"):
+    with pytest.raises(SystemExit, match="--force"):
         export("run/model.tar.gz", adapter_only=True)
     export("run/model.tar.gz", adapter_only=True, force=True)
     assert [path.name for path in Path("out").glob("*.safetensors")] == [

@@ -86,13 +86,6 @@ def test_an_unwritable_cache_is_no_obstacle(caplog):
 @pytest.mark.parametrize(
     "name, content, keys, warning",
     [
-        pytest.param(
-            "a.jsonl",
-            '{"messages": [{"role": "user", "content": "a"}, {"role": "gpt", "content": "b"}]}',
-            {"chat_template": "{% for m in messages %}{{ m.content }}\n{% endfor %}"},
-            "will not learn to stop",
-            marks=pytest.mark.current,
-        ),
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', {}, "both tabs and line breaks"),
         ("a.csv", "A title\n\nid,text\n1,a\n", {}, "the header is on line 3"),
         ("a.jsonl", '{"prompt": "a", "completion": "b", "input": "c"}', {}, "'input' looks meant"),
@@ -105,6 +98,16 @@ def test_a_warning_comes_at_every_read(name, content, keys, warning, builds, cap
         caplog.clear()
         rows(reader(**keys, **CACHED), write(name, content))
         assert caplog.text.count(warning) == 1
+    assert builds() == 1
+
+
+@pytest.mark.current
+def test_data_that_cannot_be_learned_is_refused_from_the_cache_too(builds):
+    chat = '{"messages": [{"role": "user", "content": "a"}, {"role": "gpt", "content": "b"}]}'
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    for _ in range(2):
+        with pytest.raises(DataError, match="will not learn to stop"):
+            reader(chat_template=template, **CACHED).train_on(write("a.jsonl", chat), [])
     assert builds() == 1
 
 

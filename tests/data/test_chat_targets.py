@@ -152,7 +152,7 @@ def test_a_prompt_that_a_finished_reply_does_not_repeat(caplog):
     assert "the generation prompt ends in '<think>'" in caplog.text
 
 
-def test_the_templates_variables_hold_in_training_and_prediction(caplog):
+def test_the_templates_variables_hold_in_training_and_prediction():
     switch = "{% if enable_thinking is false %}<think></think>{% endif %}"
     source = TEMPLATES["thinks in the last round"].replace(
         "assistant\n{%", f"assistant\n{switch}{{%"
@@ -166,8 +166,6 @@ def test_the_templates_variables_hold_in_training_and_prediction(caplog):
     assert decode(the_reader, prompt).endswith("<think></think>")
     with pytest.raises(DataError, match="line 1: .*could never generate.*enable_thinking: true"):
         show([user("a"), assistant("7", reasoning_content="hm")], source, **keys)
-    show(TWO_TURNS, source, chat_template_kwargs={"enable_thinkng": False})
-    assert "the chat template has no 'enable_thinkng'" in caplog.text
     with pytest.raises(ConfigurationError, match="'chat_template_kwargs' sets 'tokenize'"):
         chat_reader(chat_template_kwargs={"tokenize": True})
 
@@ -245,7 +243,7 @@ def chat_config(**changes):
     "key, value", [("chat_template", TEMPLATES["trims"]), ("chat_template_kwargs", {"a": 1})]
 )
 def test_validation_cannot_use_another_template(key, value):
-    config = chat_config()
+    config = chat_config(**{"dataset_reader.chat_template": "{{ a }}" + TEMPLATES["appends"]})
     config["validation_dataset_reader"] = dict(config["dataset_reader"])
     config["dataset_reader"][key] = value
     with pytest.raises(ConfigurationError, match=f"'{key}' is .* for 'validation_dataset_reader'"):

@@ -210,7 +210,9 @@ def test_an_adapter_beside_its_bases_config_loads():
     assert runs.build(again).run()["initial_validation_nll"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_an_adapter_gets_its_base_in_the_bits_that_it_was_trained_on():
+def test_an_adapter_gets_its_base_in_the_bits_that_it_was_trained_on(monkeypatch):
+    # That kernel takes no layer as narrow as a tiny model's.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     again, expected = adapter_run({"model.quantization": "nf4"})
     run = runs.build(again)
     assert run.model.quantization == "nf4"
