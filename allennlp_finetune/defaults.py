@@ -41,6 +41,8 @@ class Defaults:
     #: In a labelled text, what spells a special token stays text.
     escapes_special_tokens: bool = True
     learns_empty_answers: bool = True
+    #: A completion follows the tokens that its prompt has alone, and never merges with them.
+    keeps_prompt_tokens: bool = True
     #: The settings for generating, and for scoring what is generated, follow the data.
     fits_generation: bool = True
     trains_added_tokens: bool = True

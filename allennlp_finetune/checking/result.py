@@ -18,7 +18,7 @@ from allennlp_finetune.console.text import number
 from allennlp_finetune.data.cached_reader import CachedReader
 from allennlp_finetune.data.errors import excerpt
 from allennlp_finetune.data.files import find_files
-from allennlp_finetune.data.splitting import parse_split, spread_places
+from allennlp_finetune.data.splitting import parse_split, spread_order
 from allennlp_finetune.exporting import usage
 from allennlp_finetune.exporting.companions import Training
 from allennlp_finetune.exporting.exportable import find_exportable
@@ -62,13 +62,6 @@ def _kind_of_trial(model: TransformerModel, fields: JsonDict) -> type[trials.Tri
     return trials.TextTrial if model.training_objective.is_autoregressive else trials.MaskTrial
 
 
-def _spread(records: list[JsonDict], count: int) -> list[JsonDict]:
-    """In an order of which any start is spread over the data too, since time may run out."""
-    places = spread_places(len(records), count)
-    order = sorted(range(len(places)), key=lambda index: f"{index:016b}"[::-1])
-    return [records[places[index]] for index in order]
-
-
 def _scores(trial: trials.Trial, sample: list[JsonDict]) -> JsonDict:
     ends_at, predicted, exported = time.monotonic() + SECONDS, [], []
     for index, fields in enumerate(sample[: trial.most_records]):
@@ -86,9 +79,9 @@ def _scores(trial: trials.Trial, sample: list[JsonDict]) -> JsonDict:
 
 def _differences(trial: trials.Trial, check: JsonDict, is_whole: bool) -> Iterator[str]:
     name, scores = check["metric"], {route: check[route] for route in _ROUTES if route in check}
-    expected = (
-        check["reported"] if is_whole and "reported" in check else next(iter(scores.values()))
-    )
+    # A generated text is also right if it is another of its prompt's references.
+    is_same_score = is_whole and "constant_guess" in check
+    expected = check["reported"] if is_same_score else next(iter(scores.values()))
     scale = max(expected, 0.01 * check["constant_guess"]) if name == "mse" else 1
     for route, score in scores.items():
         if not abs(score - expected) <= trial.tolerance * scale:
@@ -96,12 +89,8 @@ def _differences(trial: trials.Trial, check: JsonDict, is_whole: bool) -> Iterat
                 f"You will not get the score that was reported: {name} is {number(score)} "
                 f"{_ROUTES[route]}, where it should be {number(expected)}."
             )
-    agreements = getattr(trial, "agreements", [])
-    if 2 * sum(agreements) < len(agreements):
-        yield (
-            f"The export writes something else than the predictor for "
-            f"{agreements.count(False)} of {len(agreements)} prompts."
-        )
+    if 2 * check.get("same_texts", check["records"]) < check["records"]:
+        yield "For most prompts, the export writes something else than the predictor."
 
 
 def _is_no_better(check: JsonDict) -> bool:
@@ -121,12 +110,18 @@ def _try(archive: Archive, metrics: JsonDict, export: Optional[Export]) -> JsonD
     records = [fields for fields in records if ("messages" in fields) == ("messages" in records[0])]
     card = export and _card(archive, export, "messages" in records[0])
     trial = _kind_of_trial(model, records[0])(archive, card)
-    if not (sample := trial.sample(_spread(records, 2 * trial.most_records))):
+    # Any start of this order is a fair sample, and time may run out.
+    spread = [records[place] for place in spread_order(len(records))[: 2 * trial.most_records]]
+    if not (sample := trial.sample(spread)):
         return {"skipped": "no record of the sample can be put to the predictor as it is"}
     check = _scores(trial, sample)
     reported = metrics.get(f"best_validation_{trial.metric}")
-    if reported is not None and (constant := trial.constant_guess(records)):
-        check.update(reported=reported, constant_answer=constant[0], constant_guess=constant[1])
+    if reported is not None and not isinstance(trial, trials.TextTrial):
+        check["reported"] = reported
+        if constant := trial.constant_guess(records):
+            check.update(constant_answer=constant[0], constant_guess=constant[1])
+    if agreements := getattr(trial, "agreements", []):
+        check["same_texts"] = sum(agreements)
     findings = list(_differences(trial, check, is_whole=check["records"] == len(records)))
     if "constant_guess" in check and _is_no_better(check):
         findings.append(f"By {trial.metric}, the model is no better than a constant guess.")
@@ -142,13 +137,14 @@ def _say(check: JsonDict) -> None:
     )
     count = f"{check['records']:,} validation record{'s' * (check['records'] != 1)}"
     logger.info(f"Tried on the raw text of {count}, {check['metric']} is {scores}.")
-    if "constant_guess" in check:
-        answer = check["constant_answer"]
-        logger.info(
-            f"On all the validation data, {check['metric']} is {number(check['reported'])}. Always "
-            f"answering {number(answer) if isinstance(answer, float) else excerpt(answer)} gets "
-            f"{number(check['constant_guess'])}."
-        )
+    if "same_texts" in check:
+        logger.info(f"The export wrote the predictor's text for {check['same_texts']} of them.")
+    if "reported" in check:
+        said = f"In the run's validation, {check['metric']} is {number(check['reported'])}."
+        if (answer := check.get("constant_answer")) is not None:
+            shown = number(answer) if isinstance(answer, float) else excerpt(answer)
+            said += f" Always answering {shown} gets {number(check['constant_guess'])}."
+        logger.info(said)
     for finding in check["findings"]:
         logger.warning(finding)
 

@@ -181,9 +181,9 @@ class AnswerTrial(Trial):
         return again.get("prompt") == fields.get("prompt")
 
     def sample(self, records: list[JsonDict]) -> list[JsonDict]:
-        """Short answers first, since they take the least time."""
+        """Very long answers come last, since one could take all the time."""
         fitting = filter(self._fits, records[: 2 * self.most_records])
-        return sorted(fitting, key=lambda fields: len(self._answer(fields)))
+        return sorted(fitting, key=lambda fields: max(len(self._answer(fields)), _TEXT_CHARACTERS))
 
     def _limit(self, fields: JsonDict) -> dict[str, int]:
         """A little more than the answer needs, unless the model's own limit is lower."""

@@ -30,6 +30,11 @@ def spread_places(total: int, count: int) -> list[int]:
     return [a + int(n * _GOLDEN_RATIO % 1 * (b - a)) for n, (a, b) in stretches if a < b]
 
 
+def spread_order(total: int) -> list[int]:
+    """All places, so that the first few lie all over the data, and in step with no pattern."""
+    return sorted(range(total), key=lambda place: place * _GOLDEN_RATIO % 1)
+
+
 def _position_by_content(record: Record) -> float:
     """From 0 to 1."""
     text = record.fields.get("text") or json.dumps(record.fields, sort_keys=True, default=str)

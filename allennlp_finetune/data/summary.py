@@ -130,6 +130,15 @@ def obstacles_to_training(files: list[Path], store: TokenStore) -> Iterator[Data
             f"write it. Add {listed}{f' and {rest:,} more' * (rest > 0)} to 'added_tokens', in the "
             "reader and the model, or choose a model for this language.",
         )
+    joined = counts_in(store.summary, "answers").get("joined")
+    if joined and 2 * joined.times > store.summary["kept"]:
+        yield error_at(
+            joined,
+            files,
+            "most completions have line breaks, which the tokenizer lacks, so the model could "
+            'never write them. Put a space or a mark such as " | " in their place, or choose a '
+            "model that has them, such as BART.",
+        )
     for problem, count in counts_in(store.summary, OBSTACLES).items():
         yield error_at(count, files, problem)
 

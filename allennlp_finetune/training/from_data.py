@@ -1,10 +1,13 @@
 """Gives our models the settings that follow from their data. Archives and exports carry them."""
 
+import itertools
 from collections import Counter
 from typing import Iterator, Optional
 
-from allennlp.data import DataLoader
+import torch
+from allennlp.data import Batch, DataLoader
 from allennlp.models import Model
+from allennlp.nn.util import move_to_device
 
 from allennlp_finetune.data.labelled.reader import (
     LabelledReader,
@@ -23,12 +26,27 @@ from allennlp_finetune.modeling.tasks.tagger import TransformerTagger
 from allennlp_finetune.training.loop.seeding import preserved_random_state
 from allennlp_finetune.training.parallel import workers
 
+_ROWS_TRIED = 32
+
 
 def _examples(loader: DataLoader) -> Iterator[Example]:
     """This worker's share of the rows that training will see."""
     with preserved_random_state():
         for instance in loader.iter_instances():
             yield from (f.example for f in instance.fields.values() if isinstance(f, ExampleField))
+
+
+def _outputs(model: TransformerClassifier, loader: DataLoader) -> list[float]:
+    """What a regression gives for rows from all over the data."""
+    own, was_training = [], model.training
+    with preserved_random_state(), torch.no_grad():
+        count = sum(1 for _ in loader.iter_instances())
+        step = max(1, count // _ROWS_TRIED)
+        for row in itertools.islice(loader.iter_instances(), 0, None, step):
+            inputs = {**Batch([row]).as_tensor_dict(), "examples": None}
+            own.append(model.eval()(**move_to_device(inputs, model.transformer.device))["logits"])
+    model.train(was_training)
+    return [one for share in workers.gather(list(map(float, own))) for one in share]
 
 
 def _balance_classes(model: TaskModel, loader: DataLoader) -> None:
@@ -61,7 +79,9 @@ def _set_up_task(
         own = [float(label) for example in _examples(train) for label in example.labels or ()]
         targets = [target for share in workers.gather(own) for target in share]
         if model.is_sharded or not is_empty(model):
-            model.units.fit(targets, output_layer(model.transformer)[1])
+            is_tried = model.units.awaits_outputs and not model.is_sharded
+            outputs = _outputs(model, train) if is_tried else []
+            model.units.fit(targets, output_layer(model.transformer)[1], outputs)
 
 
 def take_settings(

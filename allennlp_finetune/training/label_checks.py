@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from typing import Iterator, Optional
 
+import regex
 from allennlp.common.checks import ConfigurationError
 from allennlp.data import DataLoader
 
@@ -21,6 +22,7 @@ _UNSEEN_NAMED = 5
 # Fewer records with several labels than this share are likelier to be slips than the task.
 _FEW_WITH_SEVERAL = 0.03
 _FEWEST_UNSEEN = 8
+_UNITS = regex.compile(r"[\p{Sc}%]")
 
 Source = tuple[LabelledReader, DataPath]
 
@@ -44,7 +46,7 @@ def _first_examples(model: TaskModel, reader: LabelledReader, path: DataPath) ->
 def _doubts_about_problem(model: TaskModel, sources: list[Source]) -> Iterator[ConfigurationError]:
     """Where the config has no 'problem', and the labels could mean another one."""
     reader, path = sources[0]
-    if are_measurements(model.labels):
+    if are_measurements([_UNITS.sub("", label) for label in model.labels]):
         label, count = next(iter(reader.counts_of(path, "labels").items()))
         yield ConfigurationError(
             f"{reader.stand_in(path, count, ()).place}: the label is {label}, and the labels are "

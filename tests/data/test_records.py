@@ -10,11 +10,13 @@ from allennlp_compat.patch import replaced
 from allennlp_finetune import pretrained
 from allennlp_finetune.data import tokenizing
 from allennlp_finetune.data.errors import DataError
+from allennlp_finetune.defaults import Defaults
 from tests import runs, tiny
 from tests.data.reading import decode, reader, rows, targets, write
 
 
-def test_a_token_that_spans_the_prompts_end_is_a_target():
+def test_a_run_that_began_with_a_token_across_the_prompts_end_keeps_it(monkeypatch):
+    monkeypatch.setattr(Defaults, "of", lambda folder: Defaults(keeps_prompt_tokens=False))
     ids = {"Answer": 33706, ":": 25, "Ġ": 220, "Ġhi": 23105, "<|endoftext|>": 50256}
     backend = tiny.byte_level_backend(["hi", "Answer"], ids)
     transformers.PreTrainedTokenizerFast(

@@ -85,6 +85,20 @@ def test_it_catches_settings_that_forbid_the_taught_answer(is_mended, without):
     assert bool(check["findings"]) != is_mended
 
 
+def test_its_answers_are_a_fair_sample_beside_the_score_of_all():
+    # The long answers are all different, so one epoch learns none of them.
+    rows = [
+        (text, " cat" if n % 4 < 3 else f" {text}" * 3) for n, text in enumerate(jobs.texts(64))
+    ]
+    path = test_generation.answers(rows)
+    keys = {**jobs.on_itself(path), **test_generation.scored_by("exact_match")}
+    keys["trainer.validate_every_steps"] = 1000
+    runs.train(jobs.config("lm", path, keys, "gpt2", epochs=6, rate=2e-2))
+    check = jobs.check()
+    assert check["reported"] == runs.metrics("run")["best_validation_exact_match"] == 0.75
+    assert 0.5 <= check["predictor"] < 1
+
+
 @pytest.mark.parametrize("family, metric", [("gpt2", "nll"), ("bert", "accuracy")])
 def test_plain_text_is_tried_too(family, metric):
     runs.train(runs.lm_config({**jobs.EXPORT, "trainer.num_epochs": 1}, family))

@@ -11,16 +11,18 @@ from allennlp.commands.evaluate import evaluate_from_archive
 from allennlp.common.checks import ConfigurationError
 
 from tests import runs, tiny
+from tests.data.reading import reader, rows
 from tests.results import jobs
 from tests.seq2seq import pairs
 
 pytestmark = pytest.mark.current
 TEXTS = jobs.texts(100)
+MODEL_NAMES = ["model.model_name", "dataset_reader.model_name"]
 GENERATE = "allennlp_finetune.training.generation_metrics.generate"
 
 
-def answers(rows, name="a.jsonl"):
-    return runs.write_records(name, ({"prompt": p, "completion": c} for p, c in rows))
+def answers(records, name="a.jsonl"):
+    return runs.write_records(name, ({"prompt": p, "completion": c} for p, c in records))
 
 
 def scored_by(*metrics, **keys):
@@ -83,8 +85,8 @@ def bart(**settings):
     return "base"
 
 
-def taught(rows, model, changes=None, epochs=15):
-    path = answers(rows)
+def taught(records, model, changes=None, epochs=15):
+    path = answers(records)
     keys = {**jobs.EXPORT, **jobs.on_itself(path), "trainer.validate_every_steps": 1000}
     runs.train(jobs.config("lm", path, {**keys, **(changes or {})}, model, epochs, rate=2e-2))
     assert runs.metrics("run")["best_validation_accuracy"] == 1
@@ -242,3 +244,26 @@ def test_the_loss_of_evaluate_does_not_depend_on_the_batch_size():
         for size in (1, 16)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "prompt, completion", [("a: ", "cat sat"), ("a\n\n", "cat"), ("the c", "at"), ("a", " cat")]
+)
+def test_a_completion_is_learned_after_the_very_tokens_of_its_prompt(prompt, completion):
+    the_reader = reader()
+    ((ids, is_target),) = rows(the_reader, answers([(prompt, completion)]))
+    asked = the_reader.tokenizer.encode(prompt)
+    assert ids[: is_target.index(True)] == asked == the_reader.prompt_ids({"prompt": prompt})
+    assert the_reader.tokenizer.decode(ids[len(asked) : -1]) == completion
+
+
+def test_completions_whose_lines_the_tokenizer_would_join_are_refused():
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *(f"▁{word}" for word in tiny.WORDS)]
+    tokenizer = transformers.T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0)
+    base = jobs.fresh(transformers.AutoModelForSeq2SeqLM, "t5", tokenizer, eos_token_id=1)
+    config = jobs.config("lm", answers((text, "cat\ndog") for text in TEXTS[:20]), model=base)
+    with pytest.raises(ConfigurationError, match="line 1: .*line breaks"):
+        runs.build(config)
+    runs.build(runs.changed(config, dict.fromkeys(MODEL_NAMES, pairs.folder("bart"))), "keeps them")
+    answers(zip(TEXTS, ["cat\ndog", *["cat dog\n"] * 19]))
+    runs.build(config, "one stray")

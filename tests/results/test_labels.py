@@ -97,6 +97,8 @@ SLIPS = {
     "swapped": ([(label, text) for text, label in GOOD], "line 2: .*swapped"),
     "prices": (list(zip(TEXTS, range(200_000, 500_000, 3000))), "line 2: .*regression"),
     "decimals": ([(text, n % 20 / 7) for n, text in enumerate(TEXTS)], "line 2: .*regression"),
+    "dollars": ([(text, f"${n % 30}.99") for n, text in enumerate(TEXTS)], "line 2: .*regression"),
+    "thousands": (list(zip(TEXTS, ["930", "1.028", "3.600"] * 9)), "line 3: .*thousands"),
     "ids": ([(text, f"id{n}") for n, text in enumerate(TEXTS)], r"line \d+: .*hardly classes"),
     "two labels": ([*GOOD[1:], ("a", '["pos", "neg"]')], "line 101: .*several labels"),
     "undelimited": ([*GOOD, ("a", "pos|neg")], "line 102: .*label_delimiter"),
@@ -119,6 +121,12 @@ def test_labels_that_cannot_be_meant_are_refused_with_their_line(name):
 )
 def test_labels_that_only_look_odd_are_taken(labels):
     assert set(with_labels(labels).model.labels) == set(labels)
+
+
+def test_a_review_that_says_average_is_no_total():
+    rows = [*((text, n % 40 / 8) for n, text in enumerate(TEXTS)), ("Average", 3.0)]
+    run = runs.build(jobs.config("classifier", jobs.table(rows), {"model.problem": "regression"}))
+    assert run.model.problem == "regression"
 
 
 def prices(factor=1.0):
@@ -145,6 +153,10 @@ def test_a_regression_learns_prices_and_answers_in_them(family, lora):
     again = jobs.config("classifier", prices(), {"trainer.validate_first": True}, "run/transformer")
     again = runs.build(runs.changed(again, {"model.problem": "regression"}), "again").run()
     assert again["initial_validation_mse"] == pytest.approx(found["best_validation_mse"], rel=1e-3)
+    if (family, lora) == ("bert", None):  # also where the prices are now in thousands
+        keys = {"trainer.validate_first": True, "model.problem": "regression"}
+        again = runs.build(jobs.config("classifier", prices(1e-3), keys, "run/transformer"), "k")
+        assert again.run()["initial_validation_mse"] < 1e-5 * found["best_validation_mse"]
 
 
 @pytest.mark.parametrize("kind", ["classifier", "tagger", "lm"])

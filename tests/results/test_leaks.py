@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from allennlp_finetune import FinetuneTrainer
 from tests import runs, tiny
 from tests.results import jobs
+from tests.seq2seq import pairs
 
 TEXTS = jobs.texts(60)
 LONG = [f"{text} and then {text} and then {text} over the hill" for text in TEXTS]
@@ -101,6 +102,19 @@ def test_in_a_split_a_repeat_goes_to_the_side_of_its_first_copy():
     assert sides("classifier", paths)[:2] == [2 * once[0], 2 * once[1]]
     by_place = sides("classifier", {**paths, "dataset_reader.allow_overlap": True})
     assert len(by_place[1]) == 12 and set(by_place[0]) & set(by_place[1])
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("kind", ["classifier", "lm"])
+def test_inputs_that_differ_only_in_what_is_cut_off_are_repeats(kind):
+    texts = (f"{text} {end}" for end in ("cat", "dog", "bird") for text in LONG[:13])
+    keys = ("text", "label") if kind == "classifier" else ("prompt", "completion")
+    path = jobs.table(zip(texts, itertools.cycle("ab")), header=keys)
+    model = "bert" if kind == "classifier" else pairs.folder("t5")
+    run = runs.build(jobs.config(kind, path, {"dataset_reader.max_length": 8}, model))
+    loaders = run.trainer.data_loader, run.trainer._validation_data_loader
+    trained, scored = (set(inputs_of(loader)) for loader in loaders)
+    assert scored and not trained & scored
 
 
 @pytest.mark.parametrize("key", ["validation_data_path", "test_data_path"])

@@ -1,12 +1,16 @@
 """A tagger gives on raw text what it was scored for, by the predictor and by a pipeline."""
 
 import itertools
+import textwrap
 
 import pytest
 import tokenizers
 import transformers
 from allennlp.common.checks import ConfigurationError
 
+from allennlp_finetune.data.labelled.raw_text import sentences_in
+from allennlp_finetune.modeling.tasks.example import TaggedText
+from allennlp_finetune.modeling.tasks.spans import Scheme
 from tests import runs, tiny
 from tests.results import jobs
 from tests.tasks import labelled
@@ -133,6 +137,26 @@ def test_stray_tags_are_refused_with_their_lines():
         runs.build(jobs.config("tagger", conll(iter(tags))))
     with pytest.raises(ConfigurationError, match="line 1: the tags are numbers"):
         runs.build(jobs.config("tagger", conll(itertools.cycle("001"))))
+
+
+@pytest.mark.parametrize("outside", ["0", "OTHER", "none"])
+def test_another_name_for_o_beside_bare_types_is_refused(outside):
+    with pytest.raises(ConfigurationError, match=f"line 2: .*'{outside}'.*letter O"):
+        runs.build(jobs.config("tagger", conll(itertools.cycle(["PER", outside, outside]))))
+
+
+@pytest.mark.parametrize("tags", ["B:PER I:PER O", "PER:B PER:I O", "B.PER I.PER O"])
+def test_any_mark_may_stand_between_a_role_and_its_type(tags):
+    assert Scheme(tags.split()).spans(tags.split()) == [("PER", 0, 2)]
+
+
+@pytest.mark.parametrize("width", [40, 72, 10_000])
+def test_a_document_is_cut_between_sentences_and_not_inside_names(width):
+    names = ["Warner Bros. Pictures", "Acme Inc. Europe", "New York", "Univ. Leeds", "Los Angeles"]
+    written = [f"Then the cat went to {name} for a week." for name in names * 4]
+    text = "\n".join(textwrap.wrap(" ".join(written), width))
+    found = sentences_in(text, TaggedText("first", 50, 100))
+    assert [text[start:stop].replace("\n", " ") for start, stop in found] == written
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,9 @@ from tests.tasks import labelled
 EXPORT = {"trainer.callbacks": [{"type": "export_transformer"}]}
 TEXTS = ["the cat", "a red bird sat on the hill, then the dog ran", "mat"]
 
+# Cut so short, most texts repeat.
+SHORT_ROWS = {"dataset_reader.max_length": 6, "dataset_reader.allow_overlap": True}
+
 
 def predictor(path="run/model.tar.gz"):
     return Predictor.from_path(path, import_plugins=False)
@@ -139,9 +142,7 @@ def scores(folder):
 def test_batch_sizes_and_workers_give_the_same_weights_and_metrics(task):
     keys = {"model.class_weights": "balanced", "model.label_smoothing": 0.1}
     keys.update({"trainer.optimizer.base": {"type": "sgd", "lr": 0.5}, "trainer.num_epochs": 3})
-    keys.update(
-        {"dataset_reader.max_length": 6, "trainer.callbacks": [{"type": "gradual_unfreeze"}]}
-    )
+    keys.update({**SHORT_ROWS, "trainer.callbacks": [{"type": "gradual_unfreeze"}]})
     config = labelled.config(task, {**keys, "data_loader.batch_size": 6})
     runs.train(config, "whole")
     split = {"data_loader.batch_size": 2, "trainer.num_gradient_accumulation_steps": 3}
@@ -157,7 +158,7 @@ def test_batch_sizes_and_workers_give_the_same_weights_and_metrics(task):
 
 @pytest.mark.parametrize("task", ["single_label", "regression", "tagger"])
 def test_recovery_is_exact(task):
-    keys = {"dataset_reader.max_length": 6, "data_loader.shuffle": True}
+    keys = {**SHORT_ROWS, "data_loader.shuffle": True}
     config = labelled.config(
         task, {**keys, "trainer.checkpointer.save_every_num_batches": 1}, dropout=0.1
     )

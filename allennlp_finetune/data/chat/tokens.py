@@ -5,13 +5,9 @@ from typing import Iterator, Optional, Sequence
 from allennlp_finetune.data.chat.escaping import stretches
 from allennlp_finetune.data.chat.replies import ChatRow
 from allennlp_finetune.data.documents import DocumentEncoder, Piece
+from allennlp_finetune.data.joints import REACH, lead_for, stay_apart
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.tokenizing import Span, TextEncoder
-
-# The characters on each side of a reply's start that can bear on the tokens there.
-_REACH = 32
-# Texts to put before a reply that is tokenized alone, so that it is not taken for a text's start.
-_LEADS = ("\n", "0", "a")
 
 
 class ChatTokenizer:
@@ -38,23 +34,17 @@ class ChatTokenizer:
     def ids(self, text: str) -> list[int]:
         return self._ids_of_each([text])[0]
 
-    def _stay_apart(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
-        """For each pair, whether the first text keeps its tokens when the second follows."""
-        ids = self._ids_of_each([text for left, right in pairs for text in (left, left + right)])
-        return [joined[: len(left)] == left for left, joined in zip(ids[::2], ids[1::2])]
-
     def _by_itself(self, reply: str, line: int) -> list[Piece]:
-        fits = self._stay_apart([(lead, reply[:_REACH]) for lead in _LEADS])
-        lead = next((lead for lead, is_apart in zip(_LEADS, fits) if is_apart), "")
+        lead = lead_for(self._ids_of_each, reply)
         first, *rest = self._pieces(lead + reply, [(0, len(lead + reply))], line)
         return [first._replace(lead=len(self.ids(lead))), *rest]
 
     def pieces(self, row: ChatRow, line: int, notes: Notes) -> Iterator[Piece]:
         """A reply whose first token would take in its prompt's last ends a document of its own."""
         text = row.text
-        edges = [(text[max(0, a - _REACH) : a], text[a : a + _REACH]) for a, _ in row.spans]
+        edges = [(text[max(0, a - REACH) : a], text[a : a + REACH]) for a, _ in row.spans]
         waiting: list[Span] = []
-        for (start, stop), is_apart in zip(row.spans, self._stay_apart(edges)):
+        for (start, stop), is_apart in zip(row.spans, stay_apart(self._ids_of_each, edges)):
             if is_apart:
                 waiting.append((start, stop))
                 continue

@@ -47,7 +47,7 @@ def _in_one_sequence(tokenizer: PreTrainedTokenizerBase, keys: Keys) -> Kinds:
     framing = Framing(tokenizer, text, keys.objective)
     kinds: list[RecordKind] = [
         ChatKind(framing, tokenizer, keys.chat_template_kwargs),
-        CompletionKind(framing, keys.defaults.learns_empty_answers),
+        CompletionKind(framing, keys.defaults),
         TextKind(framing, is_packed=keys.packing is not False),
     ]
     is_framed = framing.objective.frames_rows or keys.bos_every_row

@@ -5,12 +5,14 @@ from typing import Iterable, Iterator, Optional
 from allennlp.common.util import JsonDict
 
 from allennlp_finetune.data.documents import DocumentEncoder, Encoded, Piece
+from allennlp_finetune.data.joints import lead_for, stay_apart
 from allennlp_finetune.data.kinds.base import RowOptions
 from allennlp_finetune.data.kinds.framing import Framing, note_spelled_tokens
 from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout, Records
 from allennlp_finetune.data.records import Record
 from allennlp_finetune.data.repeats import Inputs, inputs_of_texts
+from allennlp_finetune.defaults import Defaults
 
 
 class PromptFields:
@@ -43,25 +45,39 @@ class PromptFields:
 
 
 class CompletionKind(PromptFields):
-    def __init__(self, framing: Framing, learns_empty_answers: bool) -> None:
-        self._framing, self.learns_empty_answers = framing, learns_empty_answers
+    def __init__(self, framing: Framing, defaults: Defaults) -> None:
+        self._framing, self.learns_empty_answers = framing, defaults.learns_empty_answers
+        self._keeps_prompts = defaults.keeps_prompt_tokens
         opening, closing = framing.opening, framing.closing
-        # The joined text is tokenized, so a token may span the prompt's end.
         self._encoder = DocumentEncoder(
             framing.text, [~t for t in opening], closing, (opening, closing), learns_straddlers=True
         )
 
     def describe(self) -> list[object]:
-        return [self._encoder.own_frame, self.learns_empty_answers]
+        return [self._encoder.own_frame, self.learns_empty_answers, self._keeps_prompts]
+
+    def _would_merge(self, prompt: str, completion: str) -> bool:
+        is_before_space = completion[:1] == " " and not prompt[-1:].isspace()
+        if is_before_space or not (prompt and completion and self._keeps_prompts):
+            return False
+        return not stay_apart(self._framing.text.encode, [(prompt, completion)])[0]
 
     def _pieces(self, records: Iterable[Record], notes: Notes) -> Iterator[Piece]:
         for line, _, fields in records:
             self._framing.require_causal(self.name)
             self.count_answer(fields, notes)
             prompt = self._framing.without_outer_space(fields["prompt"], end=False)
-            text = prompt + self._framing.without_outer_space(fields["completion"], start=False)
+            completion = self._framing.without_outer_space(fields["completion"], start=False)
+            text, encode = prompt + completion, self._framing.text.encode
             note_spelled_tokens(text, self._framing.text, notes)
-            yield from self._encoder.cut(Piece(text, True, line, [(len(prompt), len(text))]))
+            pieces = [Piece(text, True, line, [(len(prompt), len(text))])]
+            if self._would_merge(prompt, completion):
+                lead = lead_for(encode, completion)
+                text, skipped = lead + completion, len(encode([lead])[0])
+                alone = Piece(text, False, line, [(0, len(text))], lead=skipped)
+                pieces = [Piece(prompt, True, None, []), alone]
+            for piece in pieces:
+                yield from self._encoder.cut(piece)
 
     def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[Encoded]:
         return self._encoder.encode(self._pieces(records, notes))

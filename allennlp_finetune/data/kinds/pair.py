@@ -17,7 +17,7 @@ from allennlp_finetune.data.notes import Notes
 from allennlp_finetune.data.packing import Documents, Layout
 from allennlp_finetune.data.pairs import Pairs, Side
 from allennlp_finetune.data.records import Record
-from allennlp_finetune.data.repeats import Inputs
+from allennlp_finetune.data.repeats import Inputs, inputs_of_texts, plain
 from allennlp_finetune.data.slow_tokenizing import SlowTextEncoder
 from allennlp_finetune.data.tokenizing import TextEncoder
 from allennlp_finetune.defaults import Defaults
@@ -60,6 +60,7 @@ class PairKind(PromptFields):
             Side(limit, len(closing)) for limit, (_, closing) in zip(limits.values(), self._frames)
         ]
         self._said: set[str] = set()
+        self._joins_lines = "\n" not in tokenizer.decode(self._ids("a\na", True))
 
     def describe(self) -> list[object]:
         return ["pair", self._frames, self.learns_empty_answers, self._keeps_spacing]
@@ -77,11 +78,23 @@ class PairKind(PromptFields):
             ids = ids[: -len(closing)]
         return opening + ids + closing or [self._end]  # an encoder needs a token
 
+    def inputs(self, fields: JsonDict) -> Optional[Inputs]:
+        """What is cut off makes no difference to the model."""
+        prompt, side = plain(fields["prompt"]), self._sides[0]
+        frame = sum(map(len, self._frames[0]))
+        if len(prompt.encode(errors="replace")) + frame >= side.limit:  # no token is under a byte
+            if len(ids := self._ids(prompt, False)) >= side.limit:
+                return inputs_of_texts(map(str, side.cut(np.array(ids)).tolist()))
+        return super().inputs(fields)
+
     def _noted_ids(self, text: str, is_target: bool, notes: Notes) -> list[int]:
         note_spelled_tokens(text, self._text, notes)
         ids = self._ids(text, is_target)
         if not (is_target or text.strip()):
             notes.warn("the prompt is empty, so the encoder has nothing to go by.")
+        if is_target and self._joins_lines and "\n" in text.strip():
+            notes.count("answers", "joined")
+            notes.warn("the tokenizer has no line break, so the model learns a space in its place.")
         if is_target and self._unknown_id != self._end and self._unknown_id in ids:
             for character in dict.fromkeys(text):
                 if self._unknown_id in self._text.encode_side(character, is_target):

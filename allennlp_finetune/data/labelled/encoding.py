@@ -100,6 +100,7 @@ class TextRows(RowEncoder):
         super().__init__(tokenizer, max_length, texts, parses)
         self._end = tokenizer.eos_token
         self._side = tokenizer.truncation_side
+        self._marks = tokenizer.num_special_tokens_to_add(pair=texts > 1)
         marks = map(tokenizer.num_special_tokens_to_add, (False, True))
         self._hides_border = texts > 1 and len(set(marks)) == 1 and not self._has_types
         self._backend.enable_truncation(max_length, direction=self._side)
@@ -108,7 +109,17 @@ class TextRows(RowEncoder):
         return not any(text.strip() for text in fields["texts"])
 
     def texts_of(self, fields: JsonDict) -> list[str]:
-        return fields["texts"]
+        """As far as the model reads them."""
+        texts = list(map(self._shortened, fields["texts"]))
+        size = sum(len(text.encode(errors="replace")) + 1 for text in texts)
+        if size + self._marks <= self.max_length:  # no token is under a byte
+            return texts
+        encoding = self.tokenize(texts[0], *filter(None, texts[1:]))
+        if not encoding.overflowing:
+            return texts
+        owners = list(zip(encoding.sequence_ids, encoding.offsets))
+        kept = ([span for owner, span in owners if owner == index] for index in range(len(texts)))
+        return [text[own[0][0] : own[-1][1]] if own else "" for text, own in zip(texts, kept)]
 
     def survey(self, fields: JsonDict, notes: Notes) -> None:
         texts, labels = fields["texts"], fields["labels"]

@@ -6,8 +6,8 @@ from typing import Callable, NamedTuple, Optional, Sequence
 from allennlp_finetune.modeling.tasks.spelling import spelling_key
 
 OUTSIDE = "O"
-_PREFIXED = re.compile(r"(?P<role>[BIESLUM])\s*[-_]\s*(?P<type>.+)", re.IGNORECASE)
-_SUFFIXED = re.compile(r"(?P<type>.+?)\s*[-_]\s*(?P<role>[BIESLUM])", re.IGNORECASE)
+_PREFIXED = re.compile(r"(?P<role>[BIESLUM])\s*[-_:.]\s*(?P<type>.+)", re.IGNORECASE)
+_SUFFIXED = re.compile(r"(?P<type>.+?)\s*[-_:.]\s*(?P<role>[BIESLUM])", re.IGNORECASE)
 _UNTYPED = {"B", "I", "O", "E", "S"}
 # BILOU and BMES say the same in other letters.
 _SAME = {"L": "E", "U": "S", "M": "I"}

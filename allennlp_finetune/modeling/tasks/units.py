@@ -10,6 +10,15 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+# Outputs that lie this many of the targets' spreads away from them are in other units.
+_FAR = 3
+
+
+def _moments(values: Sequence[float], output_layer: nn.Linear) -> tuple[float, float]:
+    # A decoder's head has no bias, into which an export could put the mean.
+    mean = 0.0 if output_layer.bias is None else statistics.fmean(values)
+    return mean, statistics.fmean((value - mean) ** 2 for value in values) ** 0.5 or 1.0
+
 
 class Units(nn.Module):
     def __init__(self, has_trained_head: bool) -> None:
@@ -27,15 +36,23 @@ class Units(nn.Module):
         mean, spread = self.moments.tolist()
         return mean, spread or 1.0
 
-    def fit(self, targets: Sequence[float], output_layer: nn.Linear) -> None:
-        """Once. A head that was trained before goes on giving what it gave."""
+    @property
+    def awaits_outputs(self) -> bool:
+        """Whether `fit` has a use for what the head now gives."""
+        return self._has_trained_head and not self.moments.any()
+
+    def fit(
+        self, targets: Sequence[float], output_layer: nn.Linear, outputs: Sequence[float] = ()
+    ) -> None:
+        """Once. A trained head goes on giving what it gave, unless that is in other units."""
         if self.moments.any() or not targets:
             return
-        # A decoder's head has no bias, into which an export could put the mean.
-        mean = 0.0 if output_layer.bias is None else statistics.fmean(targets)
-        spread = statistics.fmean((target - mean) ** 2 for target in targets) ** 0.5 or 1.0
-        self.moments.copy_(torch.tensor([mean, spread], dtype=torch.float64))
+        own = mean, spread = _moments(targets, output_layer)
+        self.moments.copy_(torch.tensor(own, dtype=torch.float64))
         if self._has_trained_head:
+            given = _moments(outputs, output_layer) if outputs else own
+            if max(abs(given[0] - mean), given[1]) > _FAR * spread:
+                mean, spread = given
             with torch.no_grad():
                 output_layer.weight.div_(spread)
                 if output_layer.bias is not None:
