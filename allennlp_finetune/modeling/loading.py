@@ -159,9 +159,9 @@ def load_pretrained(
         raise _misfit(name)
     missing = sorted({*loaded["missing_keys"], *resized})
     if strays := [key for key in missing if not (has_labels and is_in_head(key, transformer))]:
-        body = set(transformer.base_model.parameters())
-        own = [key for key, weight in transformer.named_parameters() if weight in body]
-        if 2 * len(set(strays).intersection(own)) > len(own):
+        body = dict(transformer.base_model.named_parameters())
+        prefix = f"{transformer.base_model_prefix}."
+        if 2 * sum(key.removeprefix(prefix) in body for key in strays) > len(body):
             raise ConfigurationError(
                 f"'model_name' is {name!r}, which lacks most weights of a "
                 f"{type(transformer).__name__}, such as {strays[0]}. Name another checkpoint, or "

@@ -154,7 +154,7 @@ def test_recovery_is_exact_whatever_became_of_the_cache(caplog):
 def test_a_shared_folder_never_gives_the_states_of_other_weights_or_tokens(caplog):
     config = config_of("single_label bert", {**FIXED, "trainer.cache_frozen": "shared"})
     other_weights = {"model.initializer": {"regexes": [["layer.0.output.dense.bias", "zero"]]}}
-    other_tokens = {"dataset_reader.max_length": 6}
+    other_tokens = {"dataset_reader.max_length": 6, "dataset_reader.allow_overlap": True}
     same = {"random_seed": 2, "pytorch_seed": 2, "trainer.optimizer.encoder_lr": 0.2}
     for number, changes in enumerate([{}, other_weights, other_tokens, same]):
         caplog.clear()
