@@ -13,8 +13,10 @@ _WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[{_MARKS}]|[^\s{_MARKS}{UNSPACED}]
 _WORD_OR_HANZI = regex.compile(rf"[\p{{Han}}{_MARKS}]|[^\s{_MARKS}\p{{Han}}]+")
 _PARAGRAPH_END = regex.compile(r"(?:\R[^\S\r\n]*){2,}|[\u2029\f]")
 _LINE_END = regex.compile(r"\R")
-_ABBREVIATION = r"\p{L}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Sen|Rep|Gov|Lt|Col|Rev|No|vs|Inc|Corp|Ltd"
-# A short name before a full stop may be any abbreviation, as in "Warner Bros. Pictures".
+_ABBREVIATION = (
+    r"\p{L}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Sen|Rep|Gov|Lt|Col|Rev|No|vs|Inc|Corp|Co|Ltd|Bros"
+)
+# A short name before a full stop may be any abbreviation, as in "Univ. Leeds".
 _SHORT_NAME = r"\p{Lu}\p{L}{1,3}"
 # A line that a program has wrapped has no room for the next word, to within this share.
 _FULL = 0.9
