@@ -36,9 +36,7 @@ data/reference.txt: scripts/make_demo_data.py
 demo: install data
 	$(BIN)/allennlp train training_config/causal_lm.jsonnet -s runs/demo --force
 
-# Scores of processes import the package, and Python may be set to store no bytecode.
 test: install .venv/allennlp-models
-	$(BIN)/python -m compileall -q allennlp_finetune allennlp_compat
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-classic: .venv-classic/.installed

@@ -9,6 +9,8 @@ import huggingface_hub
 from allennlp.common.checks import ConfigurationError
 
 ADAPTER_CONFIG = "adapter_config.json"
+#: Beside an adapter, how its base was quantised.
+QUANTIZATION_CONFIG = "quantization_config.json"
 _WHOLE_WEIGHTS = [
     name + index
     for index in (".index.json", "")

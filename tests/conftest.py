@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 import shutil
@@ -26,10 +25,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection goes through all of the libraries' objects
 
 
 def pytest_runtest_setup(item):

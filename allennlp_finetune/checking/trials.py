@@ -46,8 +46,8 @@ class Trial:
         return records
 
     def _run(self, instances: Sequence[Instance]) -> None:
-        for batch in map(Batch, ([one] for one in instances)):
-            self.model(**batch.as_tensor_dict())
+        for instance in instances:
+            self.model(**Batch([instance]).as_tensor_dict())
 
     def validate(self, fields: JsonDict, number: int) -> None:
         """Add a record to the model's metrics, as validation does."""
@@ -67,14 +67,21 @@ class Trial:
         return None
 
 
-class ClassifierTrial(Trial):
+class LabelledTrial(Trial):
+    #: The field of a record that has its labels.
+    field: str
+
     def __init__(self, archive: Archive, card: Optional[JsonDict]) -> None:
         super().__init__(archive, card)
         self.metric = self.model.default_validation_metric[1:]
 
     def _gold(self, fields: JsonDict) -> list[str]:
-        is_exact = self.reader.exact_labels
-        return self.model.labels_of(Example((), tuple(fields["labels"]), has_exact_labels=is_exact))
+        labels, is_exact = tuple(fields[self.field]), self.reader.exact_labels
+        return self.model.labels_of(Example((), labels, has_exact_labels=is_exact))
+
+
+class ClassifierTrial(LabelledTrial):
+    field = "labels"
 
     def _ratio(self, fields: JsonDict, answer: object) -> Ratio:
         gold = self._gold(fields)
@@ -107,16 +114,10 @@ class ClassifierTrial(Trial):
         return guess, score_of([self._ratio(fields, guess) for fields in records])
 
 
-class TaggerTrial(Trial):
+class TaggerTrial(LabelledTrial):
     """Its text has no space before punctuation, and entities count by their characters."""
 
-    def __init__(self, archive: Archive, card: Optional[JsonDict]) -> None:
-        super().__init__(archive, card)
-        self.metric = self.model.default_validation_metric[1:]
-
-    def _gold(self, fields: JsonDict) -> list[str]:
-        is_exact = self.reader.exact_labels
-        return self.model.labels_of(Example((), tuple(fields["tags"]), has_exact_labels=is_exact))
+    field = "tags"
 
     def _ratio(self, fields: JsonDict, found: Sequence[tuple[str, int, int]]) -> Ratio:
         places, tags, scheme = typed(fields["tokens"])[1], self._gold(fields), self.model.scheme
@@ -182,7 +183,7 @@ class AnswerTrial(Trial):
 
     def sample(self, records: list[JsonDict]) -> list[JsonDict]:
         """Very long answers come last, since one could take all the time."""
-        fitting = filter(self._fits, records[: 2 * self.most_records])
+        fitting = filter(self._fits, records)
         return sorted(fitting, key=lambda fields: max(len(self._answer(fields)), _TEXT_CHARACTERS))
 
     def _limit(self, fields: JsonDict) -> dict[str, int]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from allennlp_finetune.exporting import usage
 from allennlp_finetune.exporting.exportable import Exportable
-from allennlp_finetune.hub import ADAPTER_CONFIG
+from allennlp_finetune.hub import ADAPTER_CONFIG, QUANTIZATION_CONFIG
 from allennlp_finetune.modeling.heads import TAGGER
 from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, head_config
@@ -131,7 +131,7 @@ def left_out(exportable: Exportable, training: Training, adapter: bool) -> list[
     if kind := kind_of(exportable.transformer.config):
         notes.append(
             f"It was trained on a base in {kind}. Open that with the BitsAndBytesConfig in "
-            f"{usage.QUANTIZATION_CONFIG}."
+            f"{QUANTIZATION_CONFIG}."
             if adapter
             else f"It holds the {kind} base that it was trained on as plain floats."
         )
@@ -189,9 +189,7 @@ def write_companions(
         keys = json.dumps(head_config(exportable.transformer.config), indent=2)
         (folder / HEAD_CONFIG).write_text(keys, encoding="utf-8")
     if adapter and kind_of(exportable.transformer.config):
-        exportable.transformer.config.quantization_config.to_json_file(
-            folder / usage.QUANTIZATION_CONFIG
-        )
+        exportable.transformer.config.quantization_config.to_json_file(folder / QUANTIZATION_CONFIG)
     outer = exportable.provenance and exportable.provenance.outer_config
     if outer and not adapter:
         inner = json.loads((folder / "config.json").read_bytes())

@@ -6,12 +6,11 @@ It defines `predict`. The check at the end of a run executes these same lines.
 from typing import NamedTuple
 
 from allennlp_finetune.exporting.exportable import Exportable
+from allennlp_finetune.hub import QUANTIZATION_CONFIG
 from allennlp_finetune.modeling.heads import CLASSIFIER, TAGGER
 from allennlp_finetune.modeling.quantization import kind_of
 from allennlp_finetune.modeling.relabelling import HEAD_CONFIG, Labels
 from allennlp_finetune.modeling.tasks.tagger import tagged_text_of
-
-QUANTIZATION_CONFIG = "quantization_config.json"
 
 
 class Inputs(NamedTuple):

@@ -17,6 +17,7 @@ from allennlp_compat.building import todays_defaults
 from allennlp_finetune.copies import keep_weights_unscaled
 from allennlp_finetune.hub import (
     ADAPTER_CONFIG,
+    QUANTIZATION_CONFIG,
     HubOptions,
     Origin,
     find_commit,
@@ -212,7 +213,7 @@ def _choose_labels(
 def _as_adapter_was_trained(recipe: Recipe, begun: Optional[Snapshot]) -> Recipe:
     """An adapter has learned to make up for the rounding of its base, if that was quantised."""
     hub = recipe.source.hub
-    path = find_file(recipe.model_name, "quantization_config.json", hub)
+    path = find_file(recipe.model_name, QUANTIZATION_CONFIG, hub)
     if path is None or recipe.quantization is not None:
         return recipe
     if begun is not None:

@@ -36,11 +36,10 @@ def _examples(loader: DataLoader) -> Iterator[Example]:
             yield from (f.example for f in instance.fields.values() if isinstance(f, ExampleField))
 
 
-def _outputs(model: TransformerClassifier, loader: DataLoader) -> list[float]:
-    """What a regression gives for rows from all over the data."""
+def _outputs(model: TransformerClassifier, loader: DataLoader, count: int) -> list[float]:
+    """What a regression gives for rows from all over this worker's `count`."""
     own, was_training = [], model.training
     with preserved_random_state(), torch.no_grad():
-        count = sum(1 for _ in loader.iter_instances())
         step = max(1, count // _ROWS_TRIED)
         for row in itertools.islice(loader.iter_instances(), 0, None, step):
             inputs = {**Batch([row]).as_tensor_dict(), "examples": None}
@@ -80,7 +79,7 @@ def _set_up_task(
         targets = [target for share in workers.gather(own) for target in share]
         if model.is_sharded or not is_empty(model):
             is_tried = model.units.awaits_outputs and not model.is_sharded
-            outputs = _outputs(model, train) if is_tried else []
+            outputs = _outputs(model, train, len(own)) if is_tried else []
             model.units.fit(targets, output_layer(model.transformer)[1], outputs)
 
 

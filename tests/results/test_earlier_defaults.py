@@ -40,7 +40,11 @@ def test_its_archive_predicts_what_it_did_and_its_checkpoint_resumes(fixture, ki
     last.pop(OMITTED, None)
     ended = runs.last_weights(kind)
     assert runs.largest_difference(last, {name: ended[name] for name in last}) < 1e-5
-    assert runs.metrics(kind) == pytest.approx(metrics, rel=1e-4, abs=1e-3)
+    # The predictions hardly differ from one another, so rounding moves their correlation.
+    assert runs.metrics(kind) == {
+        name: pytest.approx(value, rel=1e-4, abs=1e-3 if "pearson" in name else 1e-12)
+        for name, value in metrics.items()
+    }
 
 
 def recover_with(changes, folder, **options):

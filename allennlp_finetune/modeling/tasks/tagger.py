@@ -31,6 +31,11 @@ from allennlp_finetune.registration import register
 LATER_PIECES = 0.3
 
 
+def _share_of(word: Optional[str]) -> float:
+    """Of a piece that starts this word, or none."""
+    return LATER_PIECES if word is None else 1.0
+
+
 def tagged_text_of(config: PretrainedConfig) -> Optional[TaggedText]:
     stored = (getattr(config, "task_specific_params", None) or {}).get(TAGGER.pipeline, {})
     return TaggedText(**stored) if stored.keys() == set(TaggedText._fields) else None
@@ -121,8 +126,7 @@ class TransformerTagger(TaskModel):
         return pieces
 
     def trained_labels(self, example: Example) -> Iterable[tuple[str, float]]:
-        pieces = self._pieces(example)
-        return ((label, LATER_PIECES if word is None else 1.0) for word, label in pieces)
+        return ((label, _share_of(word)) for word, label in self._pieces(example))
 
     def is_expected(self, label: str, known: Iterable[str]) -> bool:
         """A rare type may have no span of several words in the training data."""
@@ -157,9 +161,9 @@ class TransformerTagger(TaskModel):
             self.targets_of(example)
             words, gold = map(list, zip(*self._pieces(example)))
             self._metrics(example, words, gold, tags)
-            for (label, share), is_repeat in zip(self.trained_labels(example), row):
+            for word, label, is_repeat in zip(words, gold, row):
                 targets.append(NO_TARGET if is_repeat else self._ids.get(label, NO_TARGET))
-                shares.append(share)
+                shares.append(_share_of(word))
         keys = self.label_smoothing, self._weights(), shares if min(shares) < 1 else None
         return {**outputs, **self._mean(*losses.one_label(logits[is_word], targets, *keys))}
 
