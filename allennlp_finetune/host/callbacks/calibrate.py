@@ -14,7 +14,6 @@ from allennlp_finetune.host.callbacks.on_head import HeadCallback
 from allennlp_finetune.host.callbacks.recorder import RunRecorder
 from allennlp_finetune.host.trainer.view import TrainerView
 from allennlp_finetune.tasks.classifier.model import TransformerClassifier
-from allennlp_finetune.tasks.labelled import losses
 from allennlp_finetune.tasks.labelled.calibration import Calibration, coverage
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 
@@ -61,9 +60,9 @@ class Calibrate(HeadCallback):
         calibration = workers.gather(Calibration.of(rows, self.layer.bias is not None))[0]
         self._best = {"head": self.copy_of_head(), "step": self.view.step, **calibration._asdict()}
         if rows.problem == "single_label" and len(rows.values):
-            rows, smoothing = calibration.applied_to(rows), self.model.label_smoothing
-            keys = rows.targets.tolist(), smoothing, None, rows.weights.tolist()
-            loss, weight = losses.one_label(rows.values, *keys)
+            rows = calibration.applied_to(rows)
+            keys = rows.targets.tolist(), None, rows.weights.tolist()
+            loss, weight = self.model.one_label_loss(rows.values, *keys)
             self._best["loss"] = float(loss) / (weight or 1)
             if isinstance(self.model, TransformerClassifier):
                 self._best["coverage"] = coverage(rows)

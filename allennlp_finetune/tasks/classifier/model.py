@@ -171,17 +171,14 @@ class TransformerClassifier(LabelledModel):
         outputs = {"logits": logits if self.units is None else self.units.of_data(logits)}
         if examples is None or not self._are_labelled(examples):
             return outputs
-        targets, keys = (
-            list(map(self.targets_of, examples)),
-            (self.label_smoothing, self._weights()),
-        )
+        targets, weights = list(map(self.targets_of, examples)), self._weights()
         if self.units is not None:
             values = [float(label) for example in examples for label in example.labels or ()]
             loss = losses.numbers(logits, self.units.standardized(values))
         elif self.problem == "multi_label":
-            loss = losses.several_labels(logits, targets, *keys)
+            loss = losses.several_labels(logits, targets, self.label_smoothing, weights)
         else:
-            loss = losses.one_label(logits, [ids[0] for ids in targets], *keys)
+            loss = self.one_label_loss(logits, [ids[0] for ids in targets], weights)
         count = functools.partial(self._count, examples, not self.training)
         self.metrics.count(outputs["logits"], count)
         return {"logits": outputs["logits"].detach(), **self._mean(*loss)}

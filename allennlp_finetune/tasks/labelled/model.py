@@ -22,6 +22,7 @@ from allennlp_finetune.backbone.speedups.pruning import only_at, widest
 from allennlp_finetune.base.registration import require, suggestion
 from allennlp_finetune.base.spelling import Spellings
 from allennlp_finetune.base.transfer import cpu_copy
+from allennlp_finetune.tasks.labelled import losses
 from allennlp_finetune.tasks.labelled.annotation import EXACT_LABELS, LABELS, Annotation
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 from allennlp_finetune.tasks.labelled.metrics import CountedMetrics
@@ -318,6 +319,16 @@ class LabelledModel(TransformerModel):
     @staticmethod
     def _are_labelled(examples: Optional[list[Annotation]]) -> bool:
         return bool(examples) and all(example.labels is not None for example in examples or ())
+
+    def one_label_loss(
+        self,
+        logits: Tensor,
+        targets: list[int],
+        class_weights: Optional[Tensor],
+        shares: Optional[list[float]] = None,
+    ) -> tuple[Tensor, float]:
+        """What the steps minimise, and what `calibrate` reports for the calibrated logits."""
+        return losses.one_label(logits, targets, self.label_smoothing, class_weights, shares)
 
     @staticmethod
     def _mean(loss: Tensor, weight: float) -> dict[str, Tensor]:

@@ -15,7 +15,6 @@ from allennlp_finetune.backbone.objectives import NO_TARGET
 from allennlp_finetune.backbone.speedups.pruning import find_prunable
 from allennlp_finetune.base.registration import register
 from allennlp_finetune.base.transfer import cpu_copy, to_device
-from allennlp_finetune.tasks.labelled import losses
 from allennlp_finetune.tasks.labelled.annotation import CONTINUES, NO_WORD, STARTS, Annotation
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 from allennlp_finetune.tasks.labelled.model import LabelledModel, labels_in, real_tokens
@@ -205,8 +204,8 @@ class TransformerTagger(LabelledModel):
 
         self.metrics.count(logits.argmax(-1), count)
         rows = to_device(is_word.flatten().nonzero()[:, 0], logits.device)
-        keys = self.label_smoothing, self._weights(), shares if min(shares) < 1 else None
-        loss = losses.one_label(logits.flatten(0, 1).index_select(0, rows), targets, *keys)
+        keys = self._weights(), shares if min(shares) < 1 else None
+        loss = self.one_label_loss(logits.flatten(0, 1).index_select(0, rows), targets, *keys)
         return {**outputs, **self._mean(*loss)}
 
     @functools.cached_property
