@@ -1,3 +1,4 @@
+import importlib
 import logging
 import os
 import runpy
@@ -5,21 +6,17 @@ import shutil
 import sys
 import tempfile
 
+import pytest
+from hypothesis import HealthCheck, settings
+
 # Before AllenNLP and torch read them. Subprocesses inherit them.
 CACHE_ROOT = tempfile.mkdtemp(prefix="allennlp-tests-")
 os.environ.update(ALLENNLP_CACHE_ROOT=CACHE_ROOT, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_CACHE=f"{CACHE_ROOT}/hub", HF_MODULES_CACHE=f"{CACHE_ROOT}/modules")
+os.environ.update(HF_DEACTIVATE_ASYNC_LOAD="1")  # threads only slow a tiny model's loading
 TESTS = os.path.dirname(__file__)
 os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(TESTS), os.path.join(TESTS, "startup")])
 runpy.run_path(os.path.join(TESTS, "startup", "sitecustomize.py"))
-
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from allennlp.training.metric_tracker import MetricTracker  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
-
-import allennlp_finetune  # noqa: E402, F401
-from tests import counting, preloading, tiny  # noqa: E402, F401
 
 settings.register_profile(
     "quick",
@@ -32,6 +29,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_sessionstart(session):
+    # The process that only hands out tests would keep its workers waiting.
+    if not session.config.pluginmanager.has_plugin("dsession"):
+        for name in ("tests.preloading", "tests.counting"):
+            importlib.import_module(name)
+
+
 def pytest_unconfigure():
     shutil.rmtree(CACHE_ROOT, ignore_errors=True)
 
@@ -39,6 +43,8 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, caplog, request):
     """Each test runs seeded in its own folder, and `allennlp train` leaves the logging alone."""
+    import torch
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("allennlp.common.logging.prepare_global_logging", lambda *a, **k: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -65,6 +71,8 @@ def result_check(archive_check):
 @pytest.fixture
 def worse_is_better(monkeypatch):
     """So that a run's first epoch is its best."""
+    from allennlp.training.metric_tracker import MetricTracker
+
     score = MetricTracker.combined_score
     monkeypatch.setattr(MetricTracker, "combined_score", lambda *args: -score(*args))
 

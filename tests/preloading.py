@@ -5,19 +5,19 @@ import importlib
 import json
 from pathlib import Path
 
-from allennlp.common import params, plugins
+from allennlp.common import params, util
 
-for name in ("allennlp.commands", "allennlp_finetune", "peft", "rouge_score.rouge_scorer"):
+from tests import libraries
+
+util.import_module_and_submodules("allennlp_finetune")
+libraries.WHOLE.add("allennlp_finetune")
+for name in (
+    "peft.tuners.lora.bnb",
+    "rouge_score.rouge_scorer",
+    "sacrebleu",
+    "torch.distributed.checkpoint.state_dict",
+):
     importlib.import_module(name)
-for name in ("bert", "gpt2"):
-    importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-
-# Each command and each predictor would walk through all of AllenNLP's modules again.
-plugins.import_plugins()
-_import_all = plugins.import_module_and_submodules
-plugins.import_module_and_submodules = lambda name, **keys: (
-    None if name == "allennlp" else _import_all(name, **keys)
-)
 
 _evaluate_file = params.evaluate_file
 
@@ -37,5 +37,4 @@ def _plain_json_first(path, **options):
 
 params.evaluate_file = _plain_json_first
 
-# The libraries' objects never become garbage, and walking them is a third of a short command.
 gc.freeze()

@@ -126,15 +126,15 @@ def shared(config, folder="unbroken"):
         shutil.copytree(folder, kept)
 
 
-def command(*arguments, check=True, fresh=False, **options):
-    """The `allennlp` command. `fresh` starts the executable, for what depends on the imports."""
+def command(*arguments, check=True, fresh=False, has_plugin=True, **options):
+    """The `allennlp` command. `fresh` starts the executable, for what depends on all imports."""
     arguments = list(map(str, arguments))
     if fresh:
         result = subprocess.run(
             [ALLENNLP, *arguments], capture_output=True, text=True, timeout=300, **options
         )
     else:
-        result = forking.run(arguments, 300, **options)
+        result = forking.python("-m", "allennlp", *arguments, has_plugin=has_plugin, **options)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
 

@@ -3,6 +3,7 @@
 The environment says what to do, because --recover demands an unchanged config.
 """
 
+import multiprocessing
 import os
 import signal
 
@@ -38,7 +39,8 @@ class Saboteur(TrainerCallback):
             if name == "error":
                 raise OSError("sabotaged")
             # A test that signals the group has given its command a session of its own.
-            targets = {"": os.getpid(), "parent": os.getppid(), "group": -os.getpid()}
+            parent = multiprocessing.parent_process() or multiprocessing.current_process()
+            targets = {"": os.getpid(), "parent": parent.pid, "group": -os.getpid()}
             os.kill(targets["".join(target)], getattr(signal, name))
 
     def on_epoch(self, trainer, metrics, epoch, **kwargs):

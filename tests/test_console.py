@@ -2,7 +2,7 @@
 
 import os
 import re
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -73,16 +73,20 @@ def test_in_a_terminal_the_bar_fits_and_no_line_runs_into_it():
     length = {"trainer.num_epochs": 3, "trainer.min_steps_per_epoch": 100}
     config = runs.lm_config({**length, "trainer.optimizer.base.lr": 2e-5})
     screen, terminal = os.openpty()
-    arguments = [runs.ALLENNLP, *runs.train_arguments(config, "run")]
     output = b""
-    with (
-        subprocess.Popen(arguments, stdout=terminal, stderr=terminal),
-        open(screen, "rb", 0) as file,
-    ):
-        os.close(terminal)
+
+    def run():
+        try:
+            runs.train_by_command(config, "run", terminal=os.ttyname(terminal))
+        finally:
+            os.close(terminal)
+
+    with ThreadPoolExecutor() as threads, open(screen, "rb", 0) as file:
+        running = threads.submit(run)
         with pytest.raises(OSError):  # a terminal's end of file
             while True:
                 output += file.read(4096)
+        running.result()
     pieces = re.split(r"[\r\n]+", output.decode())
     bars = [piece for piece in pieces if BAR.match(piece)]
     assert max(map(len, bars)) < 80 and any("lr 2.0e-05" in bar for bar in bars)

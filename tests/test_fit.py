@@ -219,10 +219,10 @@ def test_a_call_leaves_logging_as_it_was_and_a_failed_start_blocks_no_folder(mon
 
 def test_the_command_needs_no_package_and_train_names_the_one_it_lacks():
     data = runs.write_records("my rows.jsonl", labelled.records("single_label", 20))
-    runs.command("fit", data, "--model", tiny.folder("bert"), fresh=True)
+    runs.command("fit", data, "--model", tiny.folder("bert"), has_plugin=False)
     assert plugin.load("runs/my rows").predict("a cat")[0]["label"] in ("pet", "place", "other")
     arguments = "train", "runs/my rows/config.json", "-s", "again"
-    (line,) = runs.command(*arguments, check=False, fresh=True).stderr.splitlines()
+    (line,) = runs.command(*arguments, check=False, has_plugin=False).stderr.splitlines()
     assert "--include-package allennlp_finetune" in line and not Path("again").exists()
 
 

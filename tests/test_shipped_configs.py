@@ -92,7 +92,9 @@ def test_a_built_package_has_the_recipes_and_needs_no_flag_for_them():
     Path("elsewhere").mkdir()
     path = os.pathsep.join([os.path.abspath("built"), os.environ["PYTHONPATH"]])
     environment = {**os.environ, "PYTHONPATH": path}
-    result = runs.command("recipe", "text_classifier", cwd="elsewhere", env=environment, fresh=True)
+    result = runs.command(
+        "recipe", "text_classifier", cwd="elsewhere", env=environment, has_plugin=False
+    )
     assert result.stdout == Path("training_config/text_classifier.jsonnet").read_text()
 
 

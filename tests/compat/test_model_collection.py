@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import runs, tiny
-from tests.compat.test_patches import python
+from tests import forking, runs, tiny
 
 FOLDER = Path(sys.prefix, "allennlp-models")
 PATH = os.pathsep.join([str(FOLDER), os.environ["PYTHONPATH"]])
@@ -32,7 +31,7 @@ def test_it_imports_whole_and_a_crf_tagger_trains():
     }
     environment = {**os.environ, "PYTHONPATH": PATH}
     result = runs.train_by_command(
-        runs.classifier_config(changes), "run", env=environment, fresh=True
+        runs.classifier_config(changes), "run", env=environment, has_plugin=False
     )
     assert "Plugin allennlp_models available" in result.stderr
     first = json.loads(Path("run/metrics_epoch_0.json").read_text())
@@ -68,5 +67,5 @@ for step in range(3):
 expected = model.bart(source, decoder_input_ids=steps).logits[:, -1].log_softmax(-1)
 torch.testing.assert_close(found, expected)
 """
-    result = python("-c", program, PYTHONPATH=PATH)
+    result = forking.python("-c", program, env={**os.environ, "PYTHONPATH": PATH})
     assert result.returncode == 0, result.stderr[-2000:]

@@ -9,8 +9,7 @@ from allennlp.data import Vocabulary
 from allennlp.models import BasicClassifier
 
 from allennlp_compat import trial
-from tests import runs
-from tests.compat.test_patches import python
+from tests import forking, runs
 
 
 def saved(changes):
@@ -32,7 +31,7 @@ def test_it_lists_every_obstacle_with_its_fix():
             "trainer.end_callbacks": ["x"],
         }
     )
-    result = python("-m", "allennlp_compat", config, "--include-package", "project")
+    result = forking.python("-m", "allennlp_compat", config, "--include-package", "project")
     assert result.returncode == 1 and "Traceback" not in result.stderr
     for text in (
         "a.py:2\n   Fix: pip install the package that has not_installed",

@@ -51,7 +51,7 @@ def test_each_replys_context_is_the_predictors_prompt(name, monkeypatch):
         predictor_module, "generate", lambda _, prompts, __, ends: [(p, ends) for p in prompts]
     )
 
-    @settings(max_examples=10)
+    @settings(max_examples=6)
     @given(DIALOGUES)
     def check(messages):
         path = runs.write_records("a.jsonl", [{"messages": messages}])

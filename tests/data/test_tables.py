@@ -213,7 +213,7 @@ def test_other_harmless_shapes(content):
 
 def test_a_column_with_another_name_gets_one_message():
     config = jobs.config("classifier", jobs.table([("a", "x")] * 30, header=("text", "intent")))
-    result = runs.train_by_command(config, "run", check=False, fresh=True)
+    result = runs.train_by_command(config, "run", check=False, has_plugin=False)
     (error,) = (
         line for line in result.stderr.splitlines() if "rror" in line or "Exception" in line
     )

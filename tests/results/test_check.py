@@ -42,7 +42,7 @@ def test_a_sound_classifier_ends_with_its_scores_and_no_finding():
 
 
 def test_it_catches_a_loss_under_which_the_rare_class_wins(monkeypatch):
-    def weighted_by_torch(logits, targets, smoothing, weights):
+    def weighted_by_torch(logits, targets, smoothing, weights, shares):
         ids, keys = torch.tensor(targets), {"reduction": "sum", "label_smoothing": 2 * smoothing}
         return torch.nn.functional.cross_entropy(logits, ids, weights, **keys), len(targets)
 

@@ -50,7 +50,9 @@ def example(folder="run/transformer"):
 def test_it_agrees_for_any_batch_and_its_example_gives_the_predictors_answers(
     task, family, changes
 ):
-    run = plugin.train(config(task, family, changes=changes), "run")
+    run = plugin.train(
+        config(task, family, changes=changes, layers=1 + (family == "modernbert")), "run"
+    )
     kind = "Token" if task == "tagger" else "Sequence"
     model = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(
         "run/transformer"

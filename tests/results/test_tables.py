@@ -251,14 +251,14 @@ def test_a_taggers_mistakes_add_up_to_its_score(layout):
 def test_the_commands_need_no_package_and_print_scikit_learns_scores():
     run = trained(changes={"data_loader": {"batch_sampler": {"type": "bucket", "batch_size": 4}}})
     flags = "--mistakes", "wrong.csv", "--batch-size", 3
-    printed = runs.command("evaluate", "run", "train.jsonl", *flags, fresh=True).stdout
+    printed = runs.command("evaluate", "run", "train.jsonl", *flags, has_plugin=False).stdout
     runs.command(
         "predict",
         "run/model.tar.gz",
         "-",
         "--output-file",
         "out.csv",
-        fresh=True,
+        has_plugin=False,
         input=Path("train.jsonl").read_text(),
     )
     gold, found = ([row[name] for row in rows_in("out.csv")] for name in ("label", "prediction"))

@@ -95,7 +95,9 @@ def test_lora_on_two_workers_stops_at_sigterm_and_resumes_exactly():
     runs.train_by_command(config, "unbroken", *SABOTEUR, env=ENVIRONMENT)
     assert_workers_agree_and_thawed("unbroken", "h.1.attn.c_attn.lora_B")
     stopping = {**ENVIRONMENT, "SABOTAGE": "SIGTERM 4 parent"}
-    result = runs.train_by_command(config, "run", *SABOTEUR, env=stopping, check=False, fresh=True)
+    result = runs.train_by_command(
+        config, "run", *SABOTEUR, env=stopping, check=False, has_plugin=False
+    )
     assert result.returncode != 0 and "with a checkpoint" in result.stdout
     runs.train_by_command(config, "run", *SABOTEUR, "--recover", env=ENVIRONMENT)
     assert_same_run("run")

@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.training.optimizers import Optimizer
 
-from tests import runs, tiny
+from tests import forking, runs, tiny
 
 ADAMW = {"type": "adamw", "lr": 1e-2, "weight_decay": 0.1}
 
@@ -173,6 +170,6 @@ import allennlp_finetune
 assert Optimizer.by_name("transformer") is Theirs
 assert Optimizer.by_name("allennlp_finetune.transformer").__name__ == "build"
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = forking.python("-c", program)
     assert result.returncode == 0, result.stderr
     assert "__main__.Theirs is the one in use" in result.stderr
