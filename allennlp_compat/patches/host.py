@@ -5,10 +5,13 @@ import glob
 import json
 import os
 import re
+import shutil
 import sys
 import tarfile
+import tempfile
+from contextlib import ExitStack, contextmanager
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Collection
+from typing import TYPE_CHECKING, Any, Collection, Iterator
 
 from allennlp_compat.patch import around, patch, replaced
 
@@ -16,22 +19,24 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 
-def _check_members(archive_path: Any) -> None:
+def _checked_members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Each is checked just before it is unpacked, so that the archive is decompressed once."""
+
     def is_inside(path: str) -> bool:
         return not os.path.isabs(path) and ".." not in path.replace("\\", "/").split("/")
 
-    with tarfile.open(archive_path, "r:gz") as archive:
-        for member in archive:
-            is_link = member.issym() or member.islnk()
-            if not is_inside(member.name) or (is_link and not is_inside(member.linkname)):
-                problem = "points outside the archive's folder"
-            elif member.isdev():
-                problem = "is a device or a pipe"
-            else:
-                continue
-            raise ValueError(
-                f"Refusing to unpack {archive_path}: its member {member.name!r} {problem}."
-            )
+    for member in archive:
+        is_link = member.issym() or member.islnk()
+        if not is_inside(member.name) or (is_link and not is_inside(member.linkname)):
+            problem = "points outside the archive's folder"
+        elif member.isdev():
+            problem = "is a device or a pipe"
+        else:
+            yield member
+            continue
+        raise ValueError(
+            f"Refusing to unpack {archive.name!s}: its member {member.name!r} {problem}."
+        )
 
 
 @patch(
@@ -40,9 +45,17 @@ def _check_members(archive_path: Any) -> None:
 )
 def confined_archive_members(module: ModuleType) -> None:
     @around(module, "extracted_archive")
-    def extracted_archive(original: Any, resolved_archive_file: Any, cleanup: bool = True) -> Any:
-        _check_members(resolved_archive_file)
-        return original(resolved_archive_file, cleanup)
+    @contextmanager
+    def extracted_archive(
+        original: object, resolved_archive_file: str, cleanup: bool = True
+    ) -> Iterator[str]:
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+            with tarfile.open(resolved_archive_file, "r:gz") as archive:
+                archive.extractall(folder, _checked_members(archive))
+            if not cleanup:
+                stack.pop_all()
+            yield folder
 
 
 def _glob_below(folder: object) -> SimpleNamespace:
