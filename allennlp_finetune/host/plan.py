@@ -13,7 +13,7 @@ from allennlp_finetune.planning.anatomy import Anatomy
 from allennlp_finetune.planning.structure import find_anatomy
 from allennlp_finetune.reporting.memory import Machine, describe_memory
 from allennlp_finetune.tasks.task import CannotCache
-from allennlp_finetune.training.freezing.plan import plan_cache
+from allennlp_finetune.training.freezing.plan import plan_cache, plan_validation
 from allennlp_finetune.training.optimizers import inner_optimizers
 
 FORMAT = 1
@@ -68,10 +68,14 @@ def _cache(view: TrainerView, worker_count: int) -> Optional[JsonDict]:
     unfreezing = next(iter(view.callbacks_of(GradualUnfreeze)), None)
     if is_empty(view.model):
         return {"unknown_because": "that takes the weights, which are too large for this machine"}
+    stepper, limit = view.loop.stepper, cache.limit / worker_count
     try:
-        found = plan_cache(view.loop.stepper, view.loaders, unfreezing, cache.limit / worker_count)
+        found = plan_cache(stepper, view.loaders, unfreezing, limit)
     except CannotCache as reason:
         return {"unused_because": str(reason)}
+    size = found.size_within(limit)
+    if exact := plan_validation(found, stepper, view.loaders, limit - size):
+        size += exact.size_within(limit - size)
     top, length = max(found.steps_at), view.length(counted=True)
     # In passes of one block over the training data, less those that fill the cache.
     saved = sum(b * steps for b, steps in found.steps_at.items()) / found.steps_per_pass - top
@@ -79,7 +83,7 @@ def _cache(view: TrainerView, worker_count: int) -> Optional[JsonDict]:
     return {
         "rows": len(found.rows),
         "has_all_rows": found.has_all_rows,
-        "bytes": sum(map(found.size_at, found.kept_together(top, cache.limit / worker_count))),
+        "bytes": size,
         "stages": [{"blocks": b, "steps": steps} for b, steps in found.steps_at.items()],
         "forward_share_saved": saved / whole,
     }

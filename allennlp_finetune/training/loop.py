@@ -127,9 +127,7 @@ class Loop:
 
     def _forward(self, batch: MicroBatch, for_training: bool) -> Outputs:
         scope = workers.outside_process_group() if batch.is_shared else nullcontext()
-        serving = (
-            self.cache.serving() if for_training or self.cache.serves_validation else nullcontext()
-        )
+        serving = self.cache.serving(for_training)
         with scope, serving, self.stepper.autocast(self.loaders.device, for_training):
             return self._hooks.forward(batch.tensors, for_training)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from allennlp_finetune.backbone.speedups import attention, linear
 from tests import runs, tiny
-from tests.freezing.test_cache import STAGED
+from tests.freezing.test_cache import FIXED, STAGED, run_counting
 from tests.tasks import labelled
 from tests.training.test_resume import assert_same_run, eventful, roll_back
 
@@ -46,6 +46,12 @@ def test_under_auto_the_reported_score_is_the_archives(kind):
     assert {weight.dtype for weight in runs.weights("run").values()} == {torch.float32}
     scored = evaluate_from_archive("run", config["validation_data_path"])
     assert scored["loss"] == pytest.approx(runs.metrics("run")["best_validation_loss"], rel=1e-6)
+
+
+def test_under_auto_validation_is_served_by_the_cache_too():
+    config = labelled.config("single_label", {**FIXED, **AUTO}, layers=3)
+    passes = run_counting(config, "cached")
+    assert passes[0] == 0 < passes[2]
 
 
 @pytest.mark.parametrize("encoder", [{"type": "pass_through", "input_dim": 16}, LSTM])

@@ -57,6 +57,10 @@ class CachePlan:
     samples: dict[int, Tensor]
     #: In which the blocks give and take it.
     dtype: torch.dtype
+    #: How often the model calls its transformer for a batch.
+    call_count: int
+    #: False for the validation rows of a run that validates in another precision.
+    for_training: bool = True
 
     def size_at(self, boundary: int) -> int:
         return self.samples[boundary].nbytes * sum(row.length for row in self.rows)
@@ -66,6 +70,9 @@ class CachePlan:
         later = [one for one in self.steps_at if one <= boundary]
         sizes = itertools.accumulate(map(self.size_at, later))
         return [one for one, size in zip(later, sizes) if size <= limit or one == boundary]
+
+    def size_within(self, limit: float) -> int:
+        return sum(map(self.size_at, self.kept_together(max(self.steps_at), limit)))
 
 
 def frozen_blocks(anatomy: Anatomy, trained: Collection[str]) -> int:
@@ -184,12 +191,18 @@ def _calls(
 
 
 def _read_rows(
-    model: nn.Module, loaders: Loaders, stack: FrozenStack, call_count: int, most_tokens: float
+    model: nn.Module,
+    loaders: Sequence[Optional[DataLoader]],
+    stack: FrozenStack,
+    call_count: int,
+    most_tokens: float,
 ) -> tuple[list[Row], bool]:
     rows, tokens = set[Row](), 0
-    for loader in (loaders.training, loaders.validation):
+    for loader in loaders:
         for batch in [] if loader is None else _batches(loader, _READ_AT_ONCE):
-            calls = _calls(model, stack, move_to_device(batch, loaders.device), call_count)
+            calls = _calls(
+                model, stack, move_to_device(batch, stack.transformer.device), call_count
+            )
             for row in (row for call in calls for row in rows_of(call) or ()):
                 tokens += row.length * (row not in rows)
                 if tokens > most_tokens:
@@ -287,11 +300,31 @@ def plan_cache(
         stored = torch.bfloat16 if (stepper.precision, dtype) == ("bf16", torch.float32) else dtype
         samples = {boundary: one[0, -1].to(stored) for boundary, one in states.items()}
         widest = max(sample.nbytes for sample in samples.values())
-        served = (
-            dataclasses.replace(loaders, validation=None) if stepper.validates_in_fp32 else loaders
-        )
+        served = loaders.training, None if stepper.validates_in_fp32 else loaders.validation
         rows, is_all = _read_rows(model, served, stack, len(calls), limit / widest)
         if not rows:
             raise CannotCache("not one row fits in 'cache_frozen_limit_gb'")
-        found = CachePlan(anatomy, stack, steps_at, steps_per_pass, rows, is_all, samples, dtype)
+        found = CachePlan(
+            anatomy, stack, steps_at, steps_per_pass, rows, is_all, samples, dtype, len(calls)
+        )
         return dataclasses.replace(found, steps_at=_sound_steps(model, found, batch))
+
+
+def plan_validation(
+    found: CachePlan, stepper: Stepper, loaders: Loaders, limit: float
+) -> Optional[CachePlan]:
+    """For a run that trains in bf16 and validates in fp32. None if there is nothing to keep."""
+    if not stepper.validates_in_fp32:
+        return None
+    stack, model = found.stack, stepper.task.model
+    with _leaving_no_trace(stepper.task):
+        call = call_of(found.rows[:1], stack.transformer.device)
+        samples = {b: one[0, -1] for b, one in stack.hidden_states(call, found.steps_at).items()}
+        most_tokens = limit / max(sample.nbytes for sample in samples.values())
+        rows, is_all = _read_rows(model, [loaders.validation], stack, found.call_count, most_tokens)
+    if not rows:
+        return None
+    dtype = next(iter(samples.values())).dtype
+    return dataclasses.replace(
+        found, rows=rows, has_all_rows=is_all, samples=samples, dtype=dtype, for_training=False
+    )
