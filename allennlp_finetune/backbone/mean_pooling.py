@@ -5,7 +5,9 @@ counts. The head then reads the normalised mean at the first token.
 """
 
 import copy
-from typing import Optional
+import weakref
+from contextlib import contextmanager
+from typing import Callable, Iterator, Optional
 
 import torch
 from allennlp.common.checks import ConfigurationError
@@ -19,6 +21,9 @@ FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
 _MARK = "last_block_is_mean_pooling"
 # The second keeps the head's tanh close to a straight line.
 _GAIN, _HEAD_SCALE = 100.0, 0.1
+_inspected: "weakref.WeakKeyDictionary[nn.Module, tuple[object, bool]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def has_block(config: PretrainedConfig) -> bool:
@@ -70,6 +75,56 @@ def add_block(transformer: PreTrainedModel) -> list[str]:
     return [name for name, weight in transformer.named_parameters() if weight in changed]
 
 
+def _pooled(block: nn.Module, states: Tensor, mask: Tensor) -> Tensor:
+    """What the block gives at the first token: (batch, 1, width)."""
+    shares = (mask / mask.sum(1, keepdim=True)).to(states)
+    first = states[:, :1] + _GAIN * shares[:, None] @ states
+    return block.output.LayerNorm(block.attention.output.LayerNorm(first))
+
+
+def _is_as_added(block: nn.Module) -> bool:
+    """Other code may have trained an export further, and this block with it."""
+    state = [(one.data_ptr(), one._version, one.requires_grad) for one in block.parameters()]
+    if _inspected.get(block, [None])[0] != state:
+        own = block.attention.self
+        gains = {
+            own.query: 0,
+            own.value: 1,
+            block.attention.output.dense: _GAIN,
+            block.output.dense: 0,
+        }
+        is_same = not any(trains for *_, trains in state) and all(
+            type(layer) is nn.Linear
+            and torch.equal(layer.weight, gain * torch.eye(*layer.weight.shape).to(layer.weight))
+            and not layer.bias.any()
+            for layer, gain in gains.items()
+        )
+        _inspected[block] = state, is_same
+    return _inspected[block][1]
+
+
+@contextmanager
+def without_attention(transformer: PreTrainedModel, mask: Tensor) -> Iterator[None]:
+    """Around a forward pass on a CPU. The block takes the mean itself, unless it has dropout."""
+    block = fixed_parts(transformer)[0] if has_block(transformer.config) and mask.is_cpu else None
+    if block is None or "forward" in vars(block) or not _is_as_added(block):
+        yield
+        return
+    own: Callable[..., Tensor] = block.forward
+
+    def forward(states: Tensor, *args: object, **keys: object) -> Tensor:
+        if block.training and any(getattr(part, "p", 0) for part in block.modules()):
+            return own(states, *args, **keys)
+        with torch.autocast("cpu", enabled=False):
+            return _pooled(block, states.to(block.output.LayerNorm.weight), mask)
+
+    vars(block)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(block)["forward"]
+
+
 class WithoutBlock(nn.Module):
     """Gives the same logits from the mean itself, for a format that can hold one.
 
@@ -79,17 +134,12 @@ class WithoutBlock(nn.Module):
     def __init__(self, transformer: PreTrainedModel) -> None:
         super().__init__()
         self.body, self.head = transformer.base_model, transformer.classifier
-        block, self.pooler, self.body.pooler = (
-            self.body.encoder.layer.pop(-1),
-            self.body.pooler,
-            None,
-        )
-        self.norms = nn.Sequential(block.attention.output.LayerNorm, block.output.LayerNorm)
+        self.block, self.pooler = self.body.encoder.layer.pop(-1), self.body.pooler
+        self.body.pooler = None
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Optional[Tensor] = None
     ) -> Tensor:
         states = self.body(input_ids, attention_mask, token_type_ids=token_type_ids)[0]
-        shares = attention_mask / attention_mask.sum(1, keepdim=True)
-        first = self.norms(states[:, :1] + _GAIN * shares[:, None] @ states)
+        first = _pooled(self.block, states, attention_mask)
         return self.head(first if self.pooler is None else self.pooler(first))

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextlib import nullcontext
 from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Sequence
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from allennlp_finetune.backbone import loading
 from allennlp_finetune.backbone.heads import Head, Labels, output_layer
+from allennlp_finetune.backbone.mean_pooling import without_attention
 from allennlp_finetune.backbone.model import TransformerModel
 from allennlp_finetune.backbone.objectives import NO_TARGET
 from allennlp_finetune.backbone.pretrained import text_config
@@ -241,7 +243,8 @@ class LabelledModel(TransformerModel):
             return self._run(ids, mask, types)
         pruned = only_at(self.transformer, self._prunable, is_read, self._inner)
         first_token = from_first_token(self.transformer, self._last_attention)
-        with pruned, first_token, onednn_products(self.transformer, not self.is_sharded):
+        mean = nullcontext() if self.is_sharded else without_attention(self.transformer, mask)
+        with pruned, first_token, mean, onednn_products(self.transformer, not self.is_sharded):
             return self._run(ids, mask, types)
 
     def _run_by_length(self, ids: Tensor, mask: Tensor, types: Optional[Tensor]) -> Tensor:
