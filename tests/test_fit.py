@@ -122,8 +122,8 @@ def test_its_config_gives_the_same_model_and_nothing_spare_is_kept(task):
         row["label"] += number / 1000
     keys = {"text": ["text", "more"]} if task == "pairs" else {}
     run = fit(rows, overrides=SHORT, **keys)
-    assert ("best_validation_loss" in run.metrics) == (task in ("single_label", "tagger"))
-    assert any(name.startswith("cross_validation") for name in run.metrics) == (task != "tagger")
+    assert ("best_validation_loss" in run.metrics) == (task == "single_label")
+    assert any(name.startswith("cross_validation") for name in run.metrics)
     assert (config_of("run")["model"].get("problem") == "regression") == (task == "regression")
     card = Path("run/transformer/README.md").read_text()
     assert ("cross_validation" in card) != ("best_validation" in card)
@@ -187,6 +187,7 @@ class InterruptsOnce(TrainerCallback):
 def test_ctrl_c_and_recover_lose_nothing(steps_run):
     rows = list(labelled.records("tagger", 60))
     changes = {**SHORT, "trainer.callbacks": ["solve_head", "calibrate", "interrupts_once"]}
+    changes["dataset_reader.validation_fraction"] = 0.1
     fit(rows, "unbroken", overrides=changes)
     steps = steps_run()
     Path("interrupt").touch()

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from allennlp.training.metric_tracker import MetricTracker
 from sklearn import linear_model, metrics
 
 import allennlp_finetune as plugin
+from allennlp_finetune.data.batches import batches_by_length
 from allennlp_finetune.host.callbacks import solve_head
 from allennlp_finetune.host.callbacks.fold_trials import FoldTrials
 from allennlp_finetune.tasks.labelled import solving
 from allennlp_finetune.tasks.labelled.annotation import Annotation
 from allennlp_finetune.tasks.labelled.calibration import Calibration
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
+from allennlp_finetune.tasks.tagger import held_out
 from allennlp_finetune.training.stepper import Stepper
 from tests import runs, saboteur, tiny  # noqa: F401  (it registers a callback)
 from tests.tasks import labelled
@@ -50,6 +53,26 @@ def test_with_mean_pooling_the_head_reads_the_mean_of_the_real_tokens(family):
     torch.testing.assert_close(
         model.eval().head_features(batch).values, expected, atol=0.01, rtol=0
     )
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("changed", [None, "attention.self.query", "output.dense"])
+def test_the_mean_skips_its_block_only_while_that_is_as_it_was_added(family, changed):
+    model, batch = labelled.model_and_batch("single_label", family, pooling="mean")
+    block, calls = model.transformer.base_model.encoder.layer[-1], []
+    model(**batch)
+    with torch.no_grad():
+        for weight in block.get_submodule(changed).parameters() if changed else ():
+            weight.normal_()
+    block.attention.register_forward_hook(lambda *_: calls.append(1))
+    found = model(**batch)["loss"]
+    assert bool(calls) == bool(changed)
+    ids = batch["input_ids"].masked_fill(~batch["attention_mask"], 0)
+    labels = torch.tensor([model.targets_of(one)[0] for one in batch["examples"]])
+    expected = model.transformer(ids, batch["attention_mask"], labels=labels).loss
+    weights = [one for one in model.parameters() if one.requires_grad]
+    pair = ([loss, *torch.autograd.grad(loss, weights)] for loss in (found, expected))
+    torch.testing.assert_close(*pair, rtol=1e-3, atol=1e-6)
 
 
 def test_mean_pooling_stays_fixed_is_exported_and_is_dropped_for_a_tagger(result_check):
@@ -254,7 +277,8 @@ def test_what_they_cannot_serve_is_refused_before_training(changes, need):
 
 def few_rows(changes=None, task="single_label"):
     callbacks = [{"type": "solve_head", "cross_validate": True}]
-    own = {"trainer.callbacks": callbacks, "validation_data_path": ..., **MEAN}
+    own = {"trainer.callbacks": callbacks, "validation_data_path": ...}
+    own.update({} if task == "tagger" else MEAN)
     own["trainer.checkpointer"] = {"keep_most_recent_by_count": None}
     return labelled.config(task, {**own, **(changes or {})}, rows=40, dropout=0.1)
 
@@ -276,7 +300,7 @@ def verdict(monkeypatch):
     return decide
 
 
-@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression", "tagger"])
 @pytest.mark.parametrize("steps_pay", [True, False])
 def test_trials_on_folds_leave_no_trace_in_the_run_that_they_choose(task, steps_pay, verdict):
     verdict(steps_pay)
@@ -294,6 +318,32 @@ def test_trials_on_folds_leave_no_trace_in_the_run_that_they_choose(task, steps_
     assert runs.metrics("run").get("training_loss") == runs.metrics("plain").get("training_loss")
 
 
+@pytest.mark.parametrize("layout", ["words", "spans"])
+def test_a_taggers_score_from_held_out_logits_is_that_of_its_validation(layout):
+    """With words of several pieces, and texts of several windows."""
+    rows = list(labelled.records("tagger", 30))
+    for row in rows[::7]:
+        row["tags"] = ["B-PET"] * len(row["tags"])  # so that the model makes mistakes
+    for row in rows:
+        row["tokens"] = [f"{word}s" if word in ("dog", "red") else word for word in row["tokens"]]
+        if layout == "spans":
+            row["text"], _ = " ".join(row.pop("tokens")), row.pop("tags")
+            found = re.finditer("cat dogs|bird|hill", row["text"])
+            row["spans"] = [[one.start(), one.end(), one[0][0]] for one in found]
+    changes = {"train_data_path": runs.write_records("rows.jsonl", rows), "trainer.num_epochs": 4}
+    changes.update({"validation_data_path": ..., "dataset_reader.max_length": 10})
+    built = runs.build(labelled.config("tagger", changes))
+    built.run()
+    model, instances = built.model.eval(), list(built.trainer.data_loader.iter_instances())
+    batches = (batch for _, batch in batches_by_length(instances[::-1]))
+    logits = HeadRows.joined([model.head_rows(one, model(**one)["logits"]) for one in batches])
+    expected = model.get_metrics(reset=True)["f1"]
+    assert 0 < expected < 1 and held_out.scores_of(logits, model, instances) == ("f1", expected)
+    folds, examples = solving.folds_of(logits, 5).tolist(), logits.examples
+    pairs = {(examples[owner].record, fold) for owner, fold in zip(logits.owners.tolist(), folds)}
+    assert len(examples) > 30 and len(set(folds)) == 5 and len(pairs) == 30
+
+
 def test_no_trial_trains_on_a_row_that_it_scores(monkeypatch):
     """The labels are random, so only a row that was trained on can be known."""
     found, run = [], FoldTrials.run
@@ -303,7 +353,7 @@ def test_no_trial_trains_on_a_row_that_it_scores(monkeypatch):
     path = runs.write_records(
         "random.jsonl", [{"text": t, "label": k} for t, k in zip(texts, labels)] * 2
     )
-    changes = {"trainer.num_epochs": 20, "data_loader.batch_size": 40}
+    changes = {"trainer.num_epochs": 20, "data_loader.batch_size": 40, "model.dropout": False}
     config = few_rows({**changes, "train_data_path": path, "trainer.optimizer.base.lr": 0.01})
     runs.train(config)
     runs.train(runs.changed(config, {"trainer.callbacks": ["solve_head"]}), "plain")

@@ -1,4 +1,4 @@
-"""Finds out by cross-validation whether a run's steps beat a classifier's solved head."""
+"""Finds out by cross-validation whether a run's steps beat the solved head."""
 
 import functools
 from typing import Callable, Collection, NamedTuple, Optional, Sequence
@@ -12,7 +12,7 @@ from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 from allennlp_finetune.tasks.labelled.solving import Solution
 from allennlp_finetune.training.loop import Loop
 
-#: No further fold is tried once this many rows have been held out.
+#: No further fold is tried once this many examples have been held out.
 ENOUGH_ROWS = 200
 _Inputs = Collection[tuple[str, ...]]
 
@@ -38,7 +38,8 @@ class FoldTrials(NamedTuple):
 
     def run(self, rows: HeadRows, solution: Solution) -> tuple[HeadRows, HeadRows]:
         """Logits for the same held-out rows, from the solved head and after the steps."""
-        sizes = solution.folds.bincount()
+        # A tagger's rows are pieces, and those of one example are in one fold.
+        sizes = torch.stack([solution.folds, rows.owners]).unique(dim=1)[0].bincount()
         folds = (sizes.cumsum(0) - sizes < ENOUGH_ROWS).nonzero()[:, 0].tolist()
         solved, trained = [], []
         with Tqdm.tqdm(

@@ -25,11 +25,13 @@ from allennlp_finetune.host.callbacks.on_head import HeadCallback
 from allennlp_finetune.host.callbacks.unfreeze import GradualUnfreeze
 from allennlp_finetune.host.trainer.view import TrainerView
 from allennlp_finetune.reporting.runs import SUSPECTS_FILE
-from allennlp_finetune.tasks.classifier.held_out import scores_of, write_suspects
+from allennlp_finetune.tasks.classifier import held_out as of_classifier
 from allennlp_finetune.tasks.classifier.model import TransformerClassifier
 from allennlp_finetune.tasks.labelled.calibration import Calibration, coverage
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 from allennlp_finetune.tasks.labelled.solving import Solution, solve
+from allennlp_finetune.tasks.tagger import held_out as of_tagger
+from allennlp_finetune.tasks.tagger.model import TransformerTagger
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +73,10 @@ class SolveHead(HeadCallback):
             raise self.refusal("validation data for its 'patience'", "Add that, or remove the key.")
         if self._cross_validates and (
             view.loaders.validation is not None
-            or not isinstance(self.model, TransformerClassifier)
             or workers.worker_count() > 1
             or view.callbacks_of(GradualUnfreeze)
         ):
-            need = "a classifier on one worker, without validation data or gradual_unfreeze"
+            need = "one worker, without validation data or gradual_unfreeze"
             fix = "Use 'patience' in its place. `fit` does, if it is given --validation."
             raise self.refusal(f"{need}, to 'cross_validate'", fix)
         self.loop.state.is_called_off = self._patience == 0
@@ -120,25 +121,34 @@ class SolveHead(HeadCallback):
         self.layer.load_state_dict({"weight": weight, **own})
         calibration.fold_into(self.layer)
 
-    def _note_scores(self, held_out: HeadRows, model: TransformerClassifier) -> str:
-        name, score = scores_of(held_out, model)
+    def _score(self, held_out: HeadRows) -> tuple[str, float]:
+        if isinstance(self.model, TransformerClassifier):
+            return of_classifier.scores_of(held_out, self.model)
+        assert isinstance(self.model, TransformerTagger)
+        with preserved_random_state():
+            instances = self._instances(self.loop.loaders.training)
+        return of_tagger.scores_of(held_out, self.model, instances)
+
+    def _note_scores(self, held_out: HeadRows) -> tuple[str, float]:
+        name, score = self._score(held_out)
         self._found = {f"cross_validation_{name}": score}
-        if model.problem == "single_label":
+        if isinstance(self.model, TransformerClassifier) and self.model.problem == "single_label":
             self._found["coverage"] = coverage(held_out)
-        return f"{name} is {number(score)}"
+        return name, score
 
     def fit_before_steps(self) -> bool:
         rows, layer, model = self._features(self.loop.loaders.training), self.layer, self.model
-        has_bias, classifies = layer.bias is not None, isinstance(model, TransformerClassifier)
-        solution = solve(rows, layer.out_features, has_bias, scores_all_rows=classifies)
+        is_scored = isinstance(model, TransformerClassifier) or self._cross_validates
+        has_bias = layer.bias is not None
+        solution = solve(rows, layer.out_features, has_bias, scores_all_rows=is_scored)
         calibration = Calibration.of(solution.held_out.at(solution.is_fair), has_bias)
         # Workers with other thread counts round differently, and all must have the same head.
         weight, bias, calibration = workers.gather((*solution[:2], calibration))[0]
         self._set_head(weight, bias, calibration)
         said = f"Solved the head on {len(rows.examples):,} rows."
-        if not (isinstance(model, TransformerClassifier) and solution.is_fair.any()):
+        if not (is_scored and solution.is_fair.any()):
             logger.info(said)
-            if classifies and self.loop.loaders.validation is None:
+            if is_scored and self.loop.loaders.validation is None:
                 logger.warning(
                     "No label has two different texts to cross-validate with, so the head has no "
                     "score and is not calibrated. Add more rows."
@@ -146,15 +156,17 @@ class SolveHead(HeadCallback):
             self.loop.state.is_called_off |= self._cross_validates
             return True
         held_out = calibration.applied_to(solution.held_out)
-        logger.info(f"{said} By cross-validation, {self._note_scores(held_out, model)}.")
-        self._write_suspects(held_out, solution.is_fair, model)
+        name, score = self._note_scores(held_out)
+        logger.info(f"{said} By cross-validation, {name} is {number(score)}.")
+        if isinstance(model, TransformerClassifier):
+            self._write_suspects(held_out, solution.is_fair, model)
         if self._cross_validates:
-            self._try_steps(rows, solution, calibration, model)
+            self._try_steps(rows, solution, calibration, is_perfect=score == (name != "mse"))
             self._set_head(weight, bias, calibration)
         return True
 
     def _try_steps(
-        self, rows: HeadRows, solution: Solution, of_head: Calibration, model: TransformerClassifier
+        self, rows: HeadRows, solution: Solution, of_head: Calibration, is_perfect: bool
     ) -> None:
         def start_from(weight: Tensor, bias: Tensor) -> None:
             self._set_head(weight, bias, of_head)
@@ -163,9 +175,7 @@ class SolveHead(HeadCallback):
         def logits_of(instances: Sequence[Instance]) -> HeadRows:
             return self._logits(HeadRows.joined(list(self._batches_of_features(instances))))
 
-        name, score = scores_of(of_head.applied_to(solution.held_out), model)
-        is_perfect = score == (name != "mse")
-        if is_perfect or len(rows.examples) < _FEWEST_TO_TRY:
+        if is_perfect or len(rows.values) < _FEWEST_TO_TRY:
             why = "Nothing can beat that" if is_perfect else "The rows are too few to show a gain"
             logger.info(f"{why}, so the blocks stay frozen.")
             self.loop.state.is_called_off = True
@@ -177,17 +187,17 @@ class SolveHead(HeadCallback):
             solved, trained = trials.run(rows, solution)
         calibration = Calibration.of(trained, self.layer.bias is not None)
         solved, trained = of_head.applied_to(solved), calibration.applied_to(trained)
-        before, after = (scores_of(one, model)[1] for one in (solved, trained))
+        (name, before), (_, after) = map(self._score, (solved, trained))
         pays = after < before if name == "mse" else after > before
         verdict = "train on all rows" if pays else "stay frozen"
         logger.info(
-            f"On {len(trained.values):,} held-out rows, training the blocks takes {name} from "
+            f"On {len(trained.examples):,} held-out rows, training the blocks takes {name} from "
             f"{number(before)} to {number(after)}, so they {verdict}."
         )
         self.loop.state.is_called_off = not pays
         self._tried = calibration._asdict() if pays else {}
         if pays:
-            self._note_scores(trained, model)
+            self._note_scores(trained)
 
     def _write_suspects(
         self, rows: HeadRows, is_fair: Tensor, model: TransformerClassifier
@@ -204,7 +214,9 @@ class SolveHead(HeadCallback):
             rows = HeadRows.joined([rows, other])
         if self.view.is_primary:
             path = Path(self.serialization_dir, SUSPECTS_FILE)
-            write_suspects(path, rows, is_fair, model, getattr(loaders.training, "reader", None))
+            of_classifier.write_suspects(
+                path, rows, is_fair, model, getattr(loaders.training, "reader", None)
+            )
 
     def prepare_for_steps(self) -> None:
         if self.model.problem != "regression":
@@ -232,7 +244,7 @@ class SolveHead(HeadCallback):
 
     def adjust_best_weights(self) -> bool:
         metrics, tried = self.loop.state.metrics, self._tried
-        is_the_result = bool(tried) or metrics.get("best_step") == 0 or not self.loop.state.step
+        is_the_result = bool(tried) or metrics.get("best_step") == 0
         for key, value in self._found.items():
             if key != "coverage" or is_the_result:
                 metrics.setdefault(key, value)

@@ -35,7 +35,7 @@ USUAL = {
 _BATCH, _EPOCHS, _STEPS_AN_EPOCH = 16, 2, 40
 _MOST_EPOCHS, _ENOUGH_STEPS, _MANY_ROWS_A_LABEL = 3, 300, 50
 # With fewer rows, a tenth of them could not tell whether training the blocks helps.
-_FEW_ROWS, _FEW_ROWS_A_LABEL = 500, 10
+_FEW_ROWS, _FEW_ROWS_A_LABEL, _FEW_CHARACTERS = 500, 10, 60_000
 _MOST_VALIDATED, _MOST_MEASURED = 3000, 300
 # With fewer validation rows, the best of several validations would be the luckiest.
 _FEWEST_TO_CHOOSE_BY = 300
@@ -91,7 +91,7 @@ class Recipe:
         return keys
 
     def _length(self, rows: int, has_few: bool, has_much_to_learn: bool) -> JsonDict:
-        if has_few:
+        if has_few and self.task == "classify":
             return {"num_epochs": _EPOCHS, "min_steps_per_epoch": _STEPS_AN_EPOCH // 2}
         epochs = _EPOCHS
         if has_much_to_learn and self.task == "classify":
@@ -105,8 +105,11 @@ class Recipe:
         model = self._head_keys(labels, rows, any(len(one) > 1 for one in answers))
         rows_a_label = rows / max(1, len(labels) * ("problem" not in model))
         is_small = rows < _FEW_ROWS or rows_a_label < _FEW_ROWS_A_LABEL
+        if self.task == "tag":  # a row may be a whole document
+            texts = (text for one in records for text in reader.encoder.texts_of(one))
+            is_small = rows < _FEW_ROWS and sum(map(len, texts)) < _FEW_CHARACTERS
         has_own_split = self.validation is not None or "validation_fraction" in self.reader
-        has_few = self.task == "classify" and is_small and not has_own_split
+        has_few = is_small and not has_own_split
         # With few rows of each label, a block more or a third epoch gains nothing.
         has_much_to_learn = self.task == "tag" or rows_a_label >= _MANY_ROWS_A_LABEL
         fraction = min(0.1, _MOST_VALIDATED / max(1, rows))

@@ -1,5 +1,6 @@
 """Fits an output layer to fixed features, with an L2 penalty that cross-validation chooses."""
 
+import itertools
 import unicodedata
 from typing import NamedTuple, Optional
 
@@ -40,12 +41,16 @@ def folds_of(rows: HeadRows, count: int) -> Tensor:
     """Each label is spread evenly, and examples that the model may not tell apart stay together."""
     examples = rows.examples
     order = sorted(range(len(examples)), key=lambda index: tuple(examples[index].labels or ()))
-    fold_of_input: dict[tuple[str, ...], int] = {}
-    folds = [0] * len(examples)
+    fold_of: dict[tuple[object, ...], int] = {}
+    folds, turns = [0] * len(examples), itertools.cycle(range(count))
     for index in order:
-        folds[index] = fold_of_input.setdefault(
-            tuple(map(_letters, examples[index].inputs)), len(fold_of_input) % count
-        )
+        example = examples[index]
+        # The windows of one text share its names.
+        keys: list[tuple[object, ...]] = [(example.file, example.record)] * (example.windows > 1)
+        keys.append(tuple(map(_letters, example.inputs)))
+        known = [fold_of[key] for key in keys if key in fold_of]
+        folds[index] = known[0] if known else next(turns)
+        fold_of.update({key: folds[index] for key in keys if key not in fold_of})
     return torch.tensor(folds)[rows.owners]
 
 

@@ -188,25 +188,43 @@ class TransformerTagger(LabelledModel):
         inputs = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
         inputs.update(input_ids=input_ids, word_positions=word_positions)
         logits = self._head_logits(inputs)
-        ids, positions = cpu_copy(input_ids), cpu_copy(word_positions)
-        is_word, repeats = positions != NO_WORD, _repeats(positions)
-        follows = repeats | self._are_inside_words(ids.gather(1, positions.clamp(min=0)))
-
-        outputs = {"logits": logits.detach(), "word_mask": is_word, "continues": follows}
+        positions = cpu_copy(word_positions)
+        outputs = {"logits": logits.detach(), **self._masks(cpu_copy(input_ids), positions)}
         if examples is None or not self._are_labelled(examples):
             return outputs
-        pieces = list(map(self._pieces, examples))
-        targets, shares = self._targets(examples, pieces, repeats)
-
-        def count(best: Tensor) -> None:
-            for example, own, tags in zip(examples, pieces, self._tags(best, outputs)):
-                self.metrics(self._with_usual_types(example), *map(list, zip(*own)), tags)
-
+        pieces, is_word = list(map(self._pieces, examples)), outputs["word_mask"]
+        targets, shares = self._targets(examples, pieces, _repeats(positions))
+        count = functools.partial(self._count, examples, pieces, outputs)
         self.metrics.count(logits.argmax(-1), count)
         rows = to_device(is_word.flatten().nonzero()[:, 0], logits.device)
         keys = self._weights(), shares if min(shares) < 1 else None
         loss = self.one_label_loss(logits.flatten(0, 1).index_select(0, rows), targets, *keys)
         return {**outputs, **self._mean(*loss)}
+
+    def _masks(self, ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        is_inside = self._are_inside_words(ids.gather(1, positions.clamp(min=0)))
+        return {"word_mask": positions != NO_WORD, "continues": _repeats(positions) | is_inside}
+
+    def _count(
+        self, examples: list[Annotation], pieces: list[Pieces], masks: JsonDict, best: Tensor
+    ) -> None:
+        for example, own, tags in zip(examples, pieces, self._tags(best, masks)):
+            self.metrics(self._with_usual_types(example), *map(list, zip(*own)), tags)
+
+    def count_head_rows(self, batch: TensorDict, best: Tensor) -> None:
+        """Adds a batch to the metrics, from a label's id for each of its `head_rows`."""
+        examples, positions = batch["examples"], batch["word_positions"]
+        pieces, masks = (
+            list(map(self._pieces, examples)),
+            self._masks(batch["input_ids"], positions),
+        )
+        has_target = (
+            torch.tensor(self._targets(examples, pieces, _repeats(positions))[0]) != NO_TARGET
+        )
+        is_row = torch.zeros_like(masks["word_mask"]).masked_scatter(masks["word_mask"], has_target)
+        self._count(
+            examples, pieces, masks, torch.zeros_like(positions).masked_scatter(is_row, best)
+        )
 
     @functools.cached_property
     def _later_tokens(self) -> Tensor:
