@@ -278,6 +278,14 @@ def test_the_length_and_the_validations_follow_from_the_counts(
     assert (trainer["num_epochs"], trainer["optimizer"]["layer_fix_ratio"]) == (epochs, frozen)
 
 
+@pytest.mark.parametrize("words, is_split", [(10, False), (200, True)])
+def test_a_few_texts_to_tag_are_split_if_they_are_long(words, is_split, monkeypatch):
+    monkeypatch.setattr("allennlp_finetune.host.fitting.fit.run", lambda c, *a, **k: sys.exit(c))
+    with pytest.raises(SystemExit) as caught:
+        fit([{"text": f"cat {n}" + " sat" * words, "spans": [[0, 3, "PET"]]} for n in range(20)])
+    assert ("validation_data_path" in caught.value.code) == is_split
+
+
 def test_a_small_file_is_split_on_request_and_one_that_cannot_be_scored_says_so(capsys):
     rows = list(labelled.records("single_label", 20))
     run = fit(rows, overrides={"dataset_reader.validation_fraction": 0.3})

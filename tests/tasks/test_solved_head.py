@@ -344,6 +344,30 @@ def test_a_taggers_score_from_held_out_logits_is_that_of_its_validation(layout):
     assert len(examples) > 30 and len(set(folds)) == 5 and len(pairs) == 30
 
 
+def test_texts_that_differ_only_in_punctuation_share_a_fold():
+    words = [[word, "sat"] for word in tiny.WORDS]
+    examples = [Annotation(one) for one in [*words, *([*one, "."] for one in words[::-1])]]
+    rows = rows_of("single_label", *torch.zeros(2, len(examples)))._replace(examples=examples)
+    first, second = solving.folds_of(rows, 5).chunk(2)
+    assert first.tolist() == second.flip(0).tolist() and len(first.unique()) == 5
+
+
+@pytest.mark.parametrize("keys", [{"cross_validate": True}, {"patience": 0}])
+def test_a_tagger_without_validation_data_is_scored_on_all_of_its_tokens(keys, monkeypatch):
+    config = few_rows({"trainer.callbacks": [{"type": "solve_head", **keys}]}, "tagger")
+    config["trainer"]["max_steps"] = 1
+    runs.train(config, "whole")
+    monkeypatch.setattr(solve_head, "_MOST_TOKENS_BEFORE_STEPS", 50)
+    runs.train(config)
+    assert len({runs.metrics(one)["cross_validation_f1"] for one in ("whole", "run")}) == 1
+
+
+def test_a_tagger_with_too_many_tokens_to_cross_validate_is_refused(monkeypatch):
+    monkeypatch.setattr(solve_head, "_MOST_TOKENS", 50)
+    with pytest.raises(ConfigurationError, match="at most 50 tokens"):
+        runs.train(few_rows(task="tagger"))
+
+
 def test_no_trial_trains_on_a_row_that_it_scores(monkeypatch):
     """The labels are random, so only a row that was trained on can be known."""
     found, run = [], FoldTrials.run

@@ -62,6 +62,7 @@ class SolveHead(HeadCallback):
         expected = "left out beside 'cross_validate'"
         require(patience is None or not cross_validate, "patience", patience, expected)
         self._patience, self._cross_validates = patience, cross_validate
+        self._may_be_the_result, self._is_sampled = cross_validate or patience == 0, False
         #: For metrics.json.
         self._found: JsonDict = {}
         #: Where cross-validation chose the steps: their calibration, and the head before it.
@@ -84,10 +85,14 @@ class SolveHead(HeadCallback):
     def _instances(self, loader: DataLoader) -> list[Instance]:
         """By length, and in an order that no shuffling changes."""
         instances = sorted(loader.iter_instances(), key=_place)
-        most = _MOST_TOKENS if self._patience == 0 else _MOST_TOKENS_BEFORE_STEPS
+        most = _MOST_TOKENS if self._may_be_the_result else _MOST_TOKENS_BEFORE_STEPS
         tokens = workers.worker_count() * sum(len(one["input_ids"]) for one in instances)
         if isinstance(self.model, TransformerClassifier) or tokens <= most:
             return instances
+        if self._cross_validates:
+            fix = "Add validation data, and use 'patience' in its place."
+            raise self.refusal(f"at most {most:,} tokens to 'cross_validate', not {tokens:,}", fix)
+        self._is_sampled = True
         places = spread_places(len(instances), math.ceil(len(instances) * most / tokens))
         return [instances[place] for place in sorted(places)]
 
@@ -138,7 +143,10 @@ class SolveHead(HeadCallback):
 
     def fit_before_steps(self) -> bool:
         rows, layer, model = self._features(self.loop.loaders.training), self.layer, self.model
-        is_scored = isinstance(model, TransformerClassifier) or self._cross_validates
+        # A tagger's score needs every window of a text, and one worker to hold them.
+        has_all = not self._is_sampled and workers.worker_count() == 1
+        is_unvalidated = self._may_be_the_result and self.loop.loaders.validation is None
+        is_scored = isinstance(model, TransformerClassifier) or (has_all and is_unvalidated)
         has_bias = layer.bias is not None
         solution = solve(rows, layer.out_features, has_bias, scores_all_rows=is_scored)
         calibration = Calibration.of(solution.held_out.at(solution.is_fair), has_bias)
@@ -152,6 +160,8 @@ class SolveHead(HeadCallback):
                 logger.warning(
                     "No label has two different texts to cross-validate with, so the head has no "
                     "score and is not calibrated. Add more rows."
+                    + " The blocks stay frozen."
+                    * self._cross_validates
                 )
             self.loop.state.is_called_off |= self._cross_validates
             return True

@@ -35,7 +35,7 @@ USUAL = {
 _BATCH, _EPOCHS, _STEPS_AN_EPOCH = 16, 2, 40
 _MOST_EPOCHS, _ENOUGH_STEPS, _MANY_ROWS_A_LABEL = 3, 300, 50
 # With fewer rows, a tenth of them could not tell whether training the blocks helps.
-_FEW_ROWS, _FEW_ROWS_A_LABEL, _FEW_CHARACTERS = 500, 10, 60_000
+_FEW_ROWS, _FEW_ROWS_A_LABEL, _SHORT_TEXT = 500, 10, 300
 _MOST_VALIDATED, _MOST_MEASURED = 3000, 300
 # With fewer validation rows, the best of several validations would be the luckiest.
 _FEWEST_TO_CHOOSE_BY = 300
@@ -105,9 +105,9 @@ class Recipe:
         model = self._head_keys(labels, rows, any(len(one) > 1 for one in answers))
         rows_a_label = rows / max(1, len(labels) * ("problem" not in model))
         is_small = rows < _FEW_ROWS or rows_a_label < _FEW_ROWS_A_LABEL
-        if self.task == "tag":  # a row may be a whole document
+        if self.task == "tag":  # the trials would take too long on whole documents
             texts = (text for one in records for text in reader.encoder.texts_of(one))
-            is_small = rows < _FEW_ROWS and sum(map(len, texts)) < _FEW_CHARACTERS
+            is_small = rows < _FEW_ROWS and sum(map(len, texts)) <= _SHORT_TEXT * rows
         has_own_split = self.validation is not None or "validation_fraction" in self.reader
         has_few = is_small and not has_own_split
         # With few rows of each label, a block more or a third epoch gains nothing.
@@ -171,7 +171,9 @@ class Recipe:
             return limits
         sample = (records[place] for place in spread_places(len(records), _MOST_MEASURED))
         texts = (" ".join(reader.encoder.texts_of(one)) for one in sample)
-        length = statistics.fmean(len(reader.tokenizer.encode(text)) for text in texts)
+        length = statistics.fmean(
+            len(reader.tokenizer.encode(text, verbose=False)) for text in texts
+        )
         rows = lowered_cost() * len(records) + validated + self._count(reader, self.test)
         budget = self.budget.after(length * rows, "one pass over the data")
         epoch = max(limits["min_steps_per_epoch"], len(records) / _BATCH)

@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -31,10 +31,11 @@ class Solution(NamedTuple):
     heads: dict[int, tuple[Tensor, Tensor]]
 
 
-def _letters(text: str) -> str:
-    """Without what many tokenizers drop: spaces, case and accents."""
-    marked = unicodedata.normalize("NFKD", text).casefold()
-    return "".join(one for one in marked if not (one.isspace() or unicodedata.combining(one)))
+def _letters(texts: Sequence[str]) -> str:
+    """Without what near copies differ in: spaces, punctuation, case and accents."""
+    marked = unicodedata.normalize("NFKD", "".join(texts)).casefold()
+    kept = [one for one in marked if not (one.isspace() or unicodedata.combining(one))]
+    return "".join([one for one in kept if unicodedata.category(one)[0] != "P"] or kept)
 
 
 def folds_of(rows: HeadRows, count: int) -> Tensor:
@@ -47,7 +48,7 @@ def folds_of(rows: HeadRows, count: int) -> Tensor:
         example = examples[index]
         # The windows of one text share its names.
         keys: list[tuple[object, ...]] = [(example.file, example.record)] * (example.windows > 1)
-        keys.append(tuple(map(_letters, example.inputs)))
+        keys.append((_letters(example.inputs),))
         known = [fold_of[key] for key in keys if key in fold_of]
         folds[index] = known[0] if known else next(turns)
         fold_of.update({key: folds[index] for key in keys if key not in fold_of})
