@@ -300,6 +300,32 @@ def verdict(monkeypatch):
     return decide
 
 
+@pytest.mark.parametrize(
+    "solved, trained, steps_pay",
+    [
+        ((8, 1.0), (8, 0.1), True),  # the same mistakes, made with less confidence
+        ((8, 0.1), (8, 1.0), False),
+        ((8, 0.1), (7, 1.0), True),  # a mistake fewer, at a higher loss
+        ((8, 1.0), (8, 1.0), False),
+    ],
+)
+def test_steps_are_chosen_by_a_better_score_or_a_lower_loss(
+    solved, trained, steps_pay, monkeypatch, steps_run
+):
+    def with_mistakes(rows, count, margin):
+        labels = rows.values.size(1)
+        logits = torch.eye(labels)[rows.targets]
+        logits[:count] = margin * logits[:count].roll(1, 1)
+        return rows._replace(values=logits)
+
+    def run(trials, rows, solution):
+        return [with_mistakes(solution.held_out, *side) for side in (solved, trained)]
+
+    monkeypatch.setattr(FoldTrials, "run", run)
+    runs.train(few_rows())
+    assert bool(steps_run()) == steps_pay
+
+
 @pytest.mark.parametrize("task", ["single_label", "multi_label", "regression", "tagger"])
 @pytest.mark.parametrize("steps_pay", [True, False])
 def test_trials_on_folds_leave_no_trace_in_the_run_that_they_choose(task, steps_pay, verdict):

@@ -27,7 +27,7 @@ from allennlp_finetune.host.trainer.view import TrainerView
 from allennlp_finetune.reporting.runs import SUSPECTS_FILE
 from allennlp_finetune.tasks.classifier import held_out as of_classifier
 from allennlp_finetune.tasks.classifier.model import TransformerClassifier
-from allennlp_finetune.tasks.labelled.calibration import Calibration, coverage
+from allennlp_finetune.tasks.labelled.calibration import Calibration, best_scale, coverage
 from allennlp_finetune.tasks.labelled.head_rows import HeadRows
 from allennlp_finetune.tasks.labelled.solving import Solution, solve
 from allennlp_finetune.tasks.tagger import held_out as of_tagger
@@ -195,14 +195,17 @@ class SolveHead(HeadCallback):
             instances = self._instances(self.loop.loaders.training)
             trials = FoldTrials(self.loop, steps, instances, start_from, logits_of)
             solved, trained = trials.run(rows, solution)
+        # Here the score turns on a row or two, so it misses gains that the loss shows.
+        loss_before, loss_after = (best_scale(one)[1] for one in (solved, trained))
         calibration = Calibration.of(trained, self.layer.bias is not None)
         solved, trained = of_head.applied_to(solved), calibration.applied_to(trained)
         (name, before), (_, after) = map(self._score, (solved, trained))
-        pays = after < before if name == "mse" else after > before
+        pays = after < before if name == "mse" else after > before or loss_after < loss_before
         verdict = "train on all rows" if pays else "stay frozen"
+        losses = f" and the loss from {number(loss_before)} to {number(loss_after)}"
         logger.info(
             f"On {len(trained.examples):,} held-out rows, training the blocks takes {name} from "
-            f"{number(before)} to {number(after)}, so they {verdict}."
+            f"{number(before)} to {number(after)}{losses * (name != 'mse')}, so they {verdict}."
         )
         self.loop.state.is_called_off = not pays
         self._tried = calibration._asdict() if pays else {}
