@@ -14,9 +14,10 @@ from allennlp_finetune.backbone.speedups import linear
 # The share of the measured rate that a whole pass reaches.
 _EFFICIENCY = 0.7
 # In seconds: to start a step, and for each weight to load, save, export and check it.
-_STEP, _WEIGHT = 0.02, 3e-7
-# Loading and checks that do not grow with the model.
-_OVERHEAD = 4.0
+_STEP, _WEIGHT = 0.03, 3e-7
+# Loading, checks and the report, which do not grow with the model. This and the step's start
+# are those of a slow machine, since a run should end early and not late.
+_OVERHEAD = 10.0
 # What a forward pass in bf16 costs on a processor that has it, at most, of one in fp32.
 _BF16_COST = 0.6
 
