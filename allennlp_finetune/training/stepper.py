@@ -4,7 +4,7 @@ import logging
 import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Callable, ContextManager, Iterator, NamedTuple, Optional, Union
+from typing import Callable, Iterator, NamedTuple, Optional, Union
 
 import torch
 from allennlp.common.util import JsonDict
@@ -86,6 +86,9 @@ class Stepper:
         self._tables = TableRows(self.task.sparse_tables() if is_sparse else [], self.optimizer)
         if self.precision != "fp32":
             self.parallel.prepare_for_autocast()
+        # Autocast gives oneDNN an LSTM in bf16, for which it has no kernel without AVX-512.
+        has_lstm = any(isinstance(one, torch.nn.LSTM) for one in self.task.model.modules())
+        self._is_onednn_unfit = has_lstm and torch.backends.cpu.get_cpu_capability() != "AVX512"
 
     def train_step(self, step: Step, forward: Forward, hooks: Hooks) -> StepResult:
         seed, number, own_clipping = self.state.seed, self.state.step + 1, hooks.own_clipping()
@@ -189,12 +192,16 @@ class Stepper:
     def is_lowered(self, for_training: bool) -> bool:
         return self.precision != "fp32" and (for_training or not self.validates_in_fp32)
 
-    def autocast(self, device: torch.device, for_training: bool = True) -> ContextManager[object]:
-        if not self.is_lowered(for_training):
-            return nullcontext()
-        # The cache would hold a copy of every weight, of which a worker is to have a share.
-        dtype, caches = PRECISIONS[self.precision], not self.parallel.is_sharded
-        return torch.autocast(device.type, dtype, cache_enabled=caches)
+    @contextmanager
+    def autocast(self, device: torch.device, for_training: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.is_lowered(for_training):
+                # The cache would hold a copy of every weight, of which a worker is to have a share.
+                dtype, caches = PRECISIONS[self.precision], not self.parallel.is_sharded
+                stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=caches))
+                if device.type == "cpu" and self._is_onednn_unfit:
+                    stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+            yield
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
