@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from allennlp_compat.building import todays_defaults
+from allennlp_finetune.base.attributes import own_attribute
+from allennlp_finetune.base.traversal import modules_in, weights_in
 
 #: Their blocks normalise after the residual, and their heads have one tanh layer.
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
@@ -84,7 +86,7 @@ def _pooled(block: nn.Module, states: Tensor, mask: Tensor) -> Tensor:
 
 def _is_as_added(block: nn.Module) -> bool:
     """Other code may have trained an export further, and this block with it."""
-    state = [(one.data_ptr(), one._version, one.requires_grad) for one in block.parameters()]
+    state = [(one.data_ptr(), one._version, one.requires_grad) for one in weights_in(block)]
     if _inspected.get(block, [None])[0] != state:
         own = block.attention.self
         gains = {
@@ -113,16 +115,13 @@ def without_attention(transformer: PreTrainedModel, mask: Tensor) -> Iterator[No
     own: Callable[..., Tensor] = block.forward
 
     def forward(states: Tensor, *args: object, **keys: object) -> Tensor:
-        if block.training and any(getattr(part, "p", 0) for part in block.modules()):
+        if block.training and any(getattr(part, "p", 0) for part in modules_in(block)):
             return own(states, *args, **keys)
         with torch.autocast("cpu", enabled=False):
             return _pooled(block, states.to(block.output.LayerNorm.weight), mask)
 
-    vars(block)["forward"] = forward
-    try:
+    with own_attribute(block, "forward", forward):
         yield
-    finally:
-        del vars(block)["forward"]
 
 
 class WithoutBlock(nn.Module):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from allennlp_finetune.backbone.speedups import attention
 from allennlp_finetune.backbone.speedups.dropout import draw_mask
+from allennlp_finetune.base.attributes import own_attribute
 
 
 class Projections(NamedTuple):
@@ -23,15 +24,6 @@ class Projections(NamedTuple):
     attention: str
     key: str
     value: str
-
-
-@contextmanager
-def _attribute(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        del vars(module)[name]
 
 
 def find_projections(
@@ -58,7 +50,9 @@ def find_projections(
         for path in {name.rpartition(".")[0] for name in read_at_first}:
             module = transformer.get_submodule(path)
             attention.route_sdpa(module)
-            stack.enter_context(_attribute(module, attention.HOOK, functools.partial(watch, path)))
+            stack.enter_context(
+                own_attribute(module, attention.HOOK, functools.partial(watch, path))
+            )
             for name, layer in module.named_children():
                 if type(layer) is nn.Linear and layer.in_features == layer.out_features:
                     hook = functools.partial(note, f"{path}.{name}")
@@ -115,7 +109,7 @@ def from_first_token(transformer: nn.Module, paths: Optional[Projections]) -> It
                 for one in layers
             ):
                 hook = functools.partial(_attend, *layers)
-                stack.enter_context(_attribute(module, attention.HOOK, hook))
+                stack.enter_context(own_attribute(module, attention.HOOK, hook))
                 for layer in layers:
-                    stack.enter_context(_attribute(layer, "forward", lambda states: states))
+                    stack.enter_context(own_attribute(layer, "forward", lambda states: states))
         yield
