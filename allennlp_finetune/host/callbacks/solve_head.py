@@ -134,12 +134,10 @@ class SolveHead(HeadCallback):
             instances = self._instances(self.loop.loaders.training)
         return of_tagger.scores_of(held_out, self.model, instances)
 
-    def _note_scores(self, held_out: HeadRows) -> tuple[str, float]:
-        name, score = self._score(held_out)
+    def _note_scores(self, held_out: HeadRows, name: str, score: float) -> None:
         self._found = {f"cross_validation_{name}": score}
         if isinstance(self.model, TransformerClassifier) and self.model.problem == "single_label":
             self._found["coverage"] = coverage(held_out)
-        return name, score
 
     def fit_before_steps(self) -> bool:
         rows, layer, model = self._features(self.loop.loaders.training), self.layer, self.model
@@ -166,7 +164,8 @@ class SolveHead(HeadCallback):
             self.loop.state.is_called_off |= self._cross_validates
             return True
         held_out = calibration.applied_to(solution.held_out)
-        name, score = self._note_scores(held_out)
+        name, score = self._score(held_out)
+        self._note_scores(held_out, name, score)
         logger.info(f"{said} By cross-validation, {name} is {number(score)}.")
         if isinstance(model, TransformerClassifier):
             self._write_suspects(held_out, solution.is_fair, model)
@@ -210,7 +209,7 @@ class SolveHead(HeadCallback):
         self.loop.state.is_called_off = not pays
         self._tried = calibration._asdict() if pays else {}
         if pays:
-            self._note_scores(trained)
+            self._note_scores(trained, name, after)
 
     def _write_suspects(
         self, rows: HeadRows, is_fair: Tensor, model: TransformerClassifier
